@@ -1,0 +1,68 @@
+"""What apps and adapters import: the client, the adapter interface, events and errors."""
+
+from stayline import events
+from stayline._adapter import Adapter
+from stayline._client import Call, connect
+from stayline._contexts import (
+    CloseContext,
+    InputContext,
+    InterruptContext,
+    LoadContext,
+    PlaybackContext,
+    Progress,
+    ResponseContext,
+    RestoreContext,
+    Session,
+    SessionContext,
+    SnapshotContext,
+)
+from stayline._conversation import (
+    Capabilities,
+    Chunk,
+    InputTranscript,
+    Item,
+    ItemStatus,
+    Modality,
+    Role,
+    Settings,
+    Text,
+)
+from stayline._errors import ConnectionFailed, ErrorInfo, EventGap, SessionEnded, StaylineError
+from stayline._sound import Audio, AudioFormat, Encoding
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adapter",
+    "Audio",
+    "AudioFormat",
+    "Call",
+    "Capabilities",
+    "Chunk",
+    "CloseContext",
+    "ConnectionFailed",
+    "Encoding",
+    "ErrorInfo",
+    "EventGap",
+    "InputContext",
+    "InputTranscript",
+    "InterruptContext",
+    "Item",
+    "ItemStatus",
+    "LoadContext",
+    "Modality",
+    "PlaybackContext",
+    "Progress",
+    "ResponseContext",
+    "RestoreContext",
+    "Role",
+    "Session",
+    "SessionContext",
+    "SessionEnded",
+    "Settings",
+    "SnapshotContext",
+    "StaylineError",
+    "Text",
+    "connect",
+    "events",
+]

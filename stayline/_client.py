@@ -1,0 +1,170 @@
+"""An async client whose calls outlive their connection."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import aiohttp
+
+from stayline import events
+from stayline._conversation import Modality, Role
+from stayline._dialer import Dialer, realtime_url
+from stayline._errors import StaylineError
+from stayline._line import Line
+from stayline._sound import AudioFormat
+
+_DEFAULT_FORMAT = AudioFormat()
+_HANG_UP_TIMEOUT = 2.0
+
+
+class Call:
+    """One session. Iterate over it for its events, from one task; send from any.
+
+    Sending never fails because a gateway did: input is numbered, kept until Redis has it, and sent
+    again after a resume. What the server rejects comes back as an `events.Error`.
+    """
+
+    def __init__(self, line: Line, dialer: Dialer) -> None:
+        self._line = line
+        self._dialer = dialer
+        self._closing = False
+
+    @property
+    def session(self) -> events.SessionInfo:
+        return self._line.session
+
+    @property
+    def gateway(self) -> str:
+        """The gateway that carries the call now."""
+        return self._dialer.gateway
+
+    @property
+    def resumes(self) -> int:
+        return self._line.resumes
+
+    def __aiter__(self) -> "Call":
+        return self
+
+    async def __anext__(self) -> events.ServerEvent:
+        """Stops after a `close`. Any other end raises, after the session's last event."""
+        event = await self._line.receive()
+        if event is not None:
+            return event
+        if self._closing and isinstance(self._line.ending, events.SessionClosed):
+            raise StopAsyncIteration
+        raise self._line.failure()
+
+    async def send(self, event: events.ClientEvent) -> None:
+        """Send any command. Waits only while 4 MiB of earlier input are not yet stored."""
+        if isinstance(event, events.SessionResume | events.SessionHeartbeat | events.EventAck):
+            raise StaylineError("bad_event", f"The client sends {type(event).__name__} itself")
+        await self._line.send(event)
+        self._closing |= isinstance(event, events.SessionClose)
+
+    async def flush(self) -> None:
+        """Wait until Redis has everything that was sent so far."""
+        await self._line.flush()
+
+    async def append_audio(self, audio: bytes) -> None:
+        await self.send(events.InputAppend(audio=audio))
+
+    async def commit(self, *, respond: bool = True) -> None:
+        await self.send(events.InputCommit(response_create=respond))
+
+    async def clear_audio(self) -> None:
+        await self.send(events.InputClear())
+
+    async def send_text(self, text: str, *, role: Role = "user", respond: bool = True) -> None:
+        content = [events.ContentPart(type="input_text", text=text)]
+        await self.send(events.ItemCreate(item=events.NewItem(role=role, content=content)))
+        if respond:
+            await self.create_response()
+
+    async def create_response(self) -> None:
+        await self.send(events.ResponseCreate())
+
+    async def cancel_response(self, response_id: str | None = None) -> None:
+        await self.send(events.ResponseCancel(response_id=response_id))
+
+    async def barge_in(self) -> None:
+        """Stop the running response, if any, and drop uncommitted audio."""
+        await self.send(events.BargeIn())
+
+    async def ack_playback(self, played_ms: int, *, response_id: str | None = None) -> None:
+        await self.send(events.PlaybackAck(played_ms=played_ms, response_id=response_id))
+
+    async def close(self) -> None:
+        """End the session once a running response has finished. Its events can still be read."""
+        if self._line.ending is None and not self._closing:
+            await self.send(events.SessionClose())
+        await self._line.wait_ended()
+
+    async def _hang_up(self) -> None:
+        """Nobody listens any more, so stop the model instead of letting it finish."""
+        with suppress(StaylineError, TimeoutError):
+            async with asyncio.timeout(_HANG_UP_TIMEOUT):
+                await self.barge_in()
+                await self.close()
+
+
+@asynccontextmanager
+async def connect(
+    gateways: str | Sequence[str],
+    *,
+    model: str | None = None,
+    input_format: AudioFormat = _DEFAULT_FORMAT,
+    output_format: AudioFormat = _DEFAULT_FORMAT,
+    modalities: Sequence[Modality] | None = None,
+    instructions: str | None = None,
+    voice: str | None = None,
+    temperature: float | None = None,
+    metadata: Mapping[str, str] | None = None,
+    link_timeout: float = 5.0,
+    resume_timeout: float = 30.0,
+    keepalive: float | None = 30.0,
+) -> AsyncIterator[Call]:
+    """Open a session on the first gateway that answers. Leaving the block hangs up.
+
+    A gateway that is silent for `link_timeout` seconds counts as lost, and the call then tries
+    all of them for `resume_timeout`. A heartbeat every `keepalive` holds off idle expiry.
+    """
+    addresses = [gateways] if isinstance(gateways, str) else gateways
+    if not addresses:
+        raise StaylineError("invalid_url", "Give at least one gateway's URL")
+    config = events.SessionConfig(
+        modalities=None if modalities is None else list(modalities),
+        instructions=instructions,
+        voice=voice,
+        temperature=temperature,
+        metadata=None if metadata is None else dict(metadata),
+        input_audio_format=input_format.encoding,
+        output_audio_format=output_format.encoding,
+        audio=events.AudioConfig(
+            input=events.StreamConfig(sample_rate_hz=input_format.sample_rate),
+            output=events.StreamConfig(sample_rate_hz=output_format.sample_rate),
+        ),
+    )
+    async with aiohttp.ClientSession() as http:
+        dialer = Dialer(http, [realtime_url(address, model) for address in addresses], link_timeout)
+        socket, greeting = await dialer.open(events.SessionUpdate(session=config))
+        line = Line(dialer, greeting, resume_timeout, keepalive)
+        call = Call(line, dialer)
+        # A plain task, since a task group would wrap the app's own exceptions in a group.
+        carrier = asyncio.create_task(line.run(socket))
+        try:
+            await _settings_accepted(call)
+            yield call
+        finally:
+            try:
+                await call._hang_up()
+            finally:
+                carrier.cancel()
+                await asyncio.wait([carrier])
+
+
+async def _settings_accepted(call: Call) -> None:
+    async for event in call:
+        if isinstance(event, events.Error):
+            raise StaylineError.from_info(event.error)
+        if isinstance(event, events.SessionUpdated):
+            return

@@ -1,0 +1,131 @@
+"""Finds a gateway that will open or resume a session."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from stayline import events
+from stayline._errors import ConnectionFailed, EventGap, StaylineError
+
+Greeting = events.SessionCreated | events.SessionResumed
+
+_SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+# Refusals that say something about one gateway rather than about the session.
+_TRY_ANOTHER = ("redis_unavailable", "gateway_draining", "resume_raced")
+
+
+def realtime_url(address: str, model: str | None) -> URL:
+    try:
+        url = URL(address)
+        url = url.with_scheme(_SCHEMES[url.scheme])
+        if not url.host:
+            raise ValueError(address)
+    except (KeyError, ValueError):
+        raise StaylineError(
+            "invalid_url", "A gateway's URL looks like ws://HOST:PORT or wss://HOST"
+        ) from None
+    if url.path == "/":
+        url = url.with_path("/v1/realtime", keep_query=True)
+    return url.update_query({"duplex": "1"} | ({"model": model} if model else {}))
+
+
+class Dialer:
+    def __init__(self, http: aiohttp.ClientSession, urls: Sequence[URL], link_timeout: float):
+        self._http = http
+        self._urls = urls
+        self._link_timeout = link_timeout
+        self._current = -1
+
+    @property
+    def gateway(self) -> str:
+        """The gateway dialled last, without any credential that its URL holds."""
+        return str(self._urls[self._current].origin())
+
+    async def open(
+        self, first: events.SessionUpdate
+    ) -> tuple[aiohttp.ClientWebSocketResponse, Greeting]:
+        """Try each gateway once. The answer may take as long as the gateway's queue does."""
+        failures = []
+        for _ in self._urls:
+            try:
+                return await self._dial_next(first, answer_timeout=None)
+            except ConnectionFailed as failure:
+                failures.append(failure.message)
+        raise ConnectionFailed("connection_failed", "; ".join(failures), retryable=True)
+
+    async def resume(
+        self, request: events.SessionResume, patience: float
+    ) -> tuple[aiohttp.ClientWebSocketResponse, Greeting]:
+        """Go round the gateways, starting after the one that failed, until patience runs out."""
+        loop = asyncio.get_running_loop()
+        deadline, pause = loop.time() + patience, _FIRST_PAUSE
+        while True:
+            for _ in self._urls:
+                try:
+                    return await self._dial_next(request, answer_timeout=self._link_timeout)
+                except ConnectionFailed as failure:
+                    if loop.time() >= deadline:
+                        message = f"Could not resume within {patience:g} s. {failure.message}"
+                        raise ConnectionFailed(failure.code, message, retryable=True) from None
+            await asyncio.sleep(random.uniform(pause / 2, pause))
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _dial_next(
+        self, first: events.ClientEvent, answer_timeout: float | None
+    ) -> tuple[aiohttp.ClientWebSocketResponse, Greeting]:
+        self._current = (self._current + 1) % len(self._urls)
+        socket = None
+        try:
+            try:
+                async with asyncio.timeout(self._link_timeout):
+                    socket = await self._http.ws_connect(
+                        self._urls[self._current],
+                        # aiohttp pings after this much silence, then waits half as long again.
+                        heartbeat=self._link_timeout / 1.5,
+                        max_msg_size=0,
+                    )
+                async with asyncio.timeout(answer_timeout):
+                    await socket.send_frame(msgspec.json.encode(first), aiohttp.WSMsgType.TEXT)
+                    return socket, await self._greeting(socket)
+            except aiohttp.WSServerHandshakeError as error:
+                raise self._failure(f"answered HTTP {error.status}") from None
+            except aiohttp.ClientConnectorError as error:
+                raise self._failure(f"cannot be reached: {error.os_error}") from None
+            except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
+                raise self._failure(f"did not answer: {type(error).__name__}") from None
+        except BaseException:
+            if socket is not None:
+                await hang_up(socket)
+            raise
+
+    async def _greeting(self, socket: aiohttp.ClientWebSocketResponse) -> Greeting:
+        async for message in socket:
+            if message.type is not aiohttp.WSMsgType.TEXT:
+                continue
+            match events.decode_server_event(message.data):
+                case events.SessionCreated() | events.SessionResumed() as greeting:
+                    return greeting
+                case events.ResyncRequired(reason=reason):
+                    raise EventGap(reason, "Events that never arrived are no longer stored")
+                case events.Error(error=error) if error.code in _TRY_ANOTHER:
+                    raise self._failure(f"refused: {error.message}")
+                case events.Error(error=error):
+                    raise StaylineError.from_info(error)
+        raise self._failure("closed the connection")
+
+    def _failure(self, what: str) -> ConnectionFailed:
+        return ConnectionFailed("connection_failed", f"{self.gateway} {what}", retryable=True)
+
+
+async def hang_up(socket: aiohttp.ClientWebSocketResponse) -> None:
+    """Close a socket without waiting for a peer that may be gone."""
+    try:
+        async with asyncio.timeout(0):
+            await socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+    except TimeoutError:
+        pass

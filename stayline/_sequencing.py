@@ -1,0 +1,78 @@
+"""A client's side of the two numberings, without I/O."""
+
+from collections import deque
+from itertools import islice
+
+import msgspec
+
+from stayline._errors import StaylineError
+from stayline.events import MAX_EVENT_BYTES, ClientEvent
+
+# Below the server's 8 MiB window of events, so that acks never wait behind more input than that.
+_WINDOW_BYTES = 4 * 2**20
+
+
+class UnackedInput:
+    """Numbers events, and keeps each one until the server has stored it."""
+
+    def __init__(self) -> None:
+        self.acked = 0
+        self._sent = 0
+        self._frames: deque[bytes] = deque()
+        self._bytes = 0
+
+    @property
+    def full(self) -> bool:
+        return self._bytes >= _WINDOW_BYTES
+
+    @property
+    def head(self) -> int:
+        return self.acked + len(self._frames)
+
+    def add(self, event: ClientEvent) -> None:
+        frame = msgspec.json.encode(msgspec.structs.replace(event, client_event_seq=self.head + 1))
+        if len(frame) > MAX_EVENT_BYTES:
+            raise StaylineError(
+                "event_too_large", f"The event is {len(frame)} bytes; the limit is 15 MiB"
+            )
+        self._frames.append(frame)
+        self._bytes += len(frame)
+
+    def take_unsent(self) -> list[bytes]:
+        unsent = list(islice(reversed(self._frames), self.head - self._sent))
+        self._sent = self.head
+        return unsent[::-1]
+
+    def acknowledge(self, number: int) -> None:
+        while self.acked < number and self._frames:
+            self._bytes -= len(self._frames.popleft())
+            self.acked += 1
+
+    def rewind(self, received: int) -> None:
+        """After a resume, send again whatever follows the last number that the server has."""
+        if received < self.acked:
+            raise StaylineError("state_lost", "The server has lost input that it had acknowledged")
+        self.acknowledge(received)
+        self._sent = self.acked
+
+
+class MissedEvent(Exception):
+    """A number was skipped. A resume replays it, if the log still has it."""
+
+
+class EventCursor:
+    """Lets each numbered event through once, in order."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self.consumed = 0
+
+    def admit(self, number: int | None) -> bool:
+        if number is None:
+            return True
+        if number <= self.received:
+            return False
+        if number > self.received + 1:
+            raise MissedEvent(f"expected event {self.received + 1}, got {number}")
+        self.received = number
+        return True

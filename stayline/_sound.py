@@ -1,0 +1,54 @@
+"""Mono audio and its format."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+Encoding = Literal["pcm16", "pcm_f32le"]
+
+
+class AudioFormat(Struct, frozen=True):
+    """Mono, little-endian samples: 16-bit integers, or 32-bit floats from -1 to 1."""
+
+    encoding: Encoding = "pcm16"
+    sample_rate: int = 24_000
+
+    def __post_init__(self) -> None:
+        if self.encoding not in get_args(Encoding):
+            raise ValueError(f"Unknown encoding {self.encoding!r}: use pcm16 or pcm_f32le")
+        if not isinstance(self.sample_rate, int) or self.sample_rate <= 0:
+            raise ValueError(f"A sample rate is a positive int, not {self.sample_rate!r}")
+
+    @property
+    def sample_width(self) -> int:
+        return 2 if self.encoding == "pcm16" else 4
+
+    def seconds(self, byte_count: int) -> float:
+        return byte_count / (self.sample_width * self.sample_rate)
+
+    def byte_count(self, seconds: float) -> int:
+        """The size of so much audio, in whole samples."""
+        return round(seconds * self.sample_rate) * self.sample_width
+
+
+class Audio(Struct, frozen=True, omit_defaults=True):
+    """A stretch of audio. In a response, `transcript` holds the words that it speaks.
+
+    The two reach Redis in one write, so a takeover never finds one without the other.
+    """
+
+    data: bytes
+    format: AudioFormat
+    transcript: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return self.format.seconds(len(self.data))
+
+    def frames(self, seconds: float) -> list[bytes]:
+        """Cut the data into frames of this length. The last may be shorter."""
+        size = self.format.byte_count(seconds)
+        return [self.data[start : start + size] for start in range(0, len(self.data), size)]
+
+    def __repr__(self) -> str:
+        return f"Audio({self.seconds:.3f} s of {self.format})"

@@ -1,0 +1,137 @@
+"""Events that a client sends."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from stayline._errors import StaylineError
+from stayline.events._objects import Count, Name, NewItem, ResponseConfig, SessionConfig
+
+MAX_EVENT_BYTES = 15 * 2**20
+
+Milliseconds = Annotated[float, Meta(ge=0, le=2**53)]
+
+
+class ClientEvent(Struct, tag_field="type", kw_only=True, omit_defaults=True):
+    event_id: Name | None = None
+    client_event_seq: Count | None = None
+
+
+# The gateway answers these three itself, so they carry no number.
+
+
+class SessionResume(ClientEvent, tag="session.resume", kw_only=True):
+    session_id: Name
+    resume_token: Name
+    last_received_server_event_seq: Count = 0
+    attachment_generation: Count | None = None
+    """If given, resume only while the session is still at this generation."""
+
+
+class SessionHeartbeat(ClientEvent, tag="session.heartbeat", kw_only=True):
+    pass
+
+
+class EventAck(ClientEvent, tag="session.event_ack", kw_only=True):
+    server_event_seq: int
+
+
+# The rest are commands: they go through the log to the worker.
+
+
+class SessionUpdate(ClientEvent, tag="session.update", kw_only=True):
+    session: SessionConfig
+
+
+class SessionClose(ClientEvent, tag="session.close", kw_only=True):
+    reason: Name | None = None
+
+
+class InputAppend(ClientEvent, tag="input_audio_buffer.append", kw_only=True):
+    audio: bytes
+    format: str | None = None
+    sample_rate_hz: int | None = None
+
+
+class InputCommit(ClientEvent, tag="input_audio_buffer.commit", kw_only=True):
+    response_create: bool | None = None
+
+
+class InputClear(ClientEvent, tag="input_audio_buffer.clear", kw_only=True):
+    pass
+
+
+class ItemCreate(ClientEvent, tag="conversation.item.create", kw_only=True):
+    item: NewItem
+
+
+class ResponseCreate(ClientEvent, tag="response.create", kw_only=True):
+    response: ResponseConfig | None = None
+
+
+class ResponseCancel(ClientEvent, tag="response.cancel", kw_only=True):
+    response_id: Name | None = None
+
+
+class OutputClear(ClientEvent, tag="output_audio_buffer.clear", kw_only=True):
+    response_id: Name | None = None
+
+
+class BargeIn(ClientEvent, tag="barge_in", kw_only=True):
+    pass
+
+
+class PlaybackAck(ClientEvent, tag="playback.ack", kw_only=True):
+    played_ms: Milliseconds
+    committed_ms: Milliseconds | None = None
+    response_id: Name | None = None
+    item_id: Name | None = None
+
+
+class TurnSignal(ClientEvent, tag="turn.signal", kw_only=True):
+    event: Name
+
+
+class _TurnCommit(InputCommit, tag="input.commit", kw_only=True):
+    response_create: bool | None = True
+
+
+_ALIASES = {
+    "close": SessionClose,
+    "close_session": SessionClose,
+    "input.cancel": BargeIn,
+    "audio.playback_ack": PlaybackAck,
+    "signal_turn": TurnSignal,
+}
+
+
+def _every_type() -> object:
+    union: object = _TurnCommit
+    aliases = [
+        msgspec.defstruct(original.__name__, [], bases=(original,), tag=alias, kw_only=True)
+        for alias, original in _ALIASES.items()
+    ]
+    for kind in (*ClientEvent.__subclasses__(), *aliases):
+        union = kind | union
+    return union
+
+
+_decoder: msgspec.json.Decoder[ClientEvent] = msgspec.json.Decoder(_every_type())
+
+
+def decode_client_event(text: str | bytes) -> ClientEvent:
+    """Parse one event, ignoring unknown fields. Raises `StaylineError` with the cause."""
+    try:
+        return _decoder.decode(text)
+    except msgspec.ValidationError as error:
+        problem = str(error)
+        if problem.startswith("Invalid value") and problem.endswith("`$.type`"):
+            name = problem.removeprefix("Invalid value ").removesuffix(" - at `$.type`")
+            raise StaylineError("unknown_event", f"Unknown event type {name}") from None
+        code = "bad_audio" if problem.startswith("Invalid base64") else "bad_event"
+        raise StaylineError(code, problem) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise StaylineError("invalid_json", str(error)) from None
+    except RecursionError:
+        raise StaylineError("invalid_json", "JSON is nested too deeply") from None
