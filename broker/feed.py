@@ -1,0 +1,99 @@
+"""Reads one process's feed on one shard. A feed is only the fast path: logs are the truth."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import structlog
+
+from broker.link import Backoff, Command, Link, checked
+from broker.messages import Copy
+from broker.metrics import FEED_RESYNCS
+from stayline import StaylineError
+
+_log = structlog.get_logger()
+_decode = msgspec.msgpack.Decoder(list[Copy]).decode
+
+# Reads return at least this often, so a link that has gone silent is noticed.
+_BLOCK_SECONDS = 1
+_TRIM_INTERVAL = 0.25
+_READ_COUNT = 32
+
+
+class FeedReader:
+    """Also listens to a model's bell, if given one, which rings when a session is queued."""
+
+    def __init__(
+        self,
+        link: Link,
+        feed: str,
+        bell: str | None,
+        *,
+        on_copy: Callable[[Copy], None],
+        on_hole: Callable[[], None],
+        on_bell: Callable[[], None],
+    ) -> None:
+        self.connected = False
+        self._link = link
+        self._feed = feed
+        self._bell = bell
+        self._on_copy = on_copy
+        self._on_hole = on_hole
+        self._on_bell = on_bell
+        self._position = 0
+        self._last_ring = b"0-0"
+
+    async def run(self) -> None:
+        async with self._link:
+            backoff = Backoff()
+            while True:
+                try:
+                    await self._follow()
+                except StaylineError as error:
+                    if self.connected:
+                        _log.warning("feed lost", cause=error.message)
+                        backoff = Backoff()
+                    self.connected = False
+                await backoff.wait()
+
+    async def _follow(self) -> None:
+        await self._link.call(("PING",))
+        self.connected = True
+        # A new connection may lead to a Redis that remembers less, so start over. The first
+        # entry then shows as a hole, and a copy that comes twice is skipped by its number.
+        self._position, self._last_ring = 0, b"0-0"
+        self._resync()
+        loop = asyncio.get_running_loop()
+        trimmed_to, trimmed_at = 0, loop.time()
+        while True:
+            commands = [self._read_command()]
+            if self._position > trimmed_to and loop.time() - trimmed_at >= _TRIM_INTERVAL:
+                trimmed_to, trimmed_at = self._position, loop.time()
+                commands.insert(0, ("XTRIM", self._feed, "MINID", f"0-{trimmed_to + 1}"))
+            replies = await self._link.pipeline(commands, blocks_for=_BLOCK_SECONDS)
+            for key, entries in checked(replies[-1]) or ():
+                if key.decode() == self._feed:
+                    self._route(entries)
+                else:
+                    self._last_ring = entries[-1][0]
+                    self._on_bell()
+
+    def _read_command(self) -> Command:
+        read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000, "STREAMS")
+        if self._bell is None:
+            return (*read, self._feed, f"0-{self._position}")
+        return (*read, self._feed, self._bell, f"0-{self._position}", self._last_ring)
+
+    def _route(self, entries: list[Any]) -> None:
+        for entry_id, (_, packed) in entries:
+            number = int(entry_id[2:])
+            if number != self._position + 1:
+                self._resync()
+            self._position = number
+            for copy in _decode(packed):
+                self._on_copy(copy)
+
+    def _resync(self) -> None:
+        FEED_RESYNCS.inc()
+        self._on_hole()

@@ -1,0 +1,92 @@
+"""Who is in the fleet, and the orders that an operator gives them."""
+
+import asyncio
+import secrets
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from broker import messages
+from broker.lease import milliseconds
+from broker.store import Store
+
+Role = Literal["gateway", "worker"]
+State = Literal["serving", "draining", "falling_asleep", "asleep", "hung"]
+Action = Literal["drain", "sleep", "wake"]
+
+
+class Member(Struct, kw_only=True, omit_defaults=True):
+    """A process as the `fleet` hash describes it."""
+
+    name: str
+    role: Role
+    version: str
+    state: str
+    model: str | None = None
+    slots: int | None = None
+    suspects: int = 0
+    stalled_ms: int = 0
+    """How long its event loop had stood still at this heartbeat."""
+
+
+class Listed(Struct, frozen=True):
+    process: str
+    member: Member
+    sessions: int
+
+
+class Order(Struct, frozen=True):
+    id: str
+    action: str
+
+
+class Ack(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    ok: bool
+    detail: str
+    freed_bytes: int | None = None
+
+
+async def members(store: Store, role: Role) -> list[Listed]:
+    """The processes whose heartbeat has not run out, by name."""
+    shard = store.shards[0]
+    seconds, microseconds = map(int, await store.command("TIME"))
+    now = seconds * 1000 + microseconds // 1000
+    alive = set(await store.command("ZRANGE", shard.processes, now, "+inf", "BYSCORE"))
+    flat = await store.command("HGETALL", shard.fleet)
+    found = {
+        process.decode(): msgspec.json.decode(description, type=Member)
+        for process, description in zip(flat[::2], flat[1::2], strict=True)
+        if process in alive
+    }
+    wanted = sorted(process for process, member in found.items() if member.role == role)
+    counts = await asyncio.gather(*(held_by(store, process) for process in wanted))
+    return [Listed(p, found[p], count) for p, count in zip(wanted, counts, strict=True)]
+
+
+async def held_by(store: Store, process: str) -> int:
+    counts = (
+        store.command("ZLEXCOUNT", shard.holdings, f"[{process}/", f"({process}0")
+        for shard in store.shards
+    )
+    return sum(await asyncio.gather(*counts))
+
+
+async def give_order(store: Store, action: Action, processes: list[str], timeout: float) -> Order:
+    """An order that a process has not seen within the timeout lapses."""
+    order = Order(secrets.token_hex(8), action)
+    post = messages.Post(
+        order=msgspec.json.encode(order).decode(), timeout_ms=milliseconds(timeout)
+    )
+    shard = store.shards[0]
+    await asyncio.gather(*(store.script("order", [shard.orders(p)], post) for p in processes))
+    return order
+
+
+async def acks(store: Store, order: Order) -> dict[str, Ack]:
+    """The answers so far, by process."""
+    flat = await store.command("HGETALL", store.shards[0].acks(order.id))
+    return {
+        process.decode(): msgspec.json.decode(ack, type=Ack)
+        for process, ack in zip(flat[::2], flat[1::2], strict=True)
+    }

@@ -1,0 +1,240 @@
+"""One end of a session, held behind a fence: it writes one log and reads the other."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import ClassVar, Literal, NamedTuple
+
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from broker import messages
+from broker.group_commit import GroupCommit
+from broker.lease import Counter, Lease
+from broker.log_reader import Deliver, LogReader, Spawn
+from broker.messages import Copy, LogName, Write, WriteResult
+from broker.store import Store
+from stayline import StaylineError
+
+_log = structlog.get_logger()
+
+_BACKLOG_POLL = 0.05
+
+
+class Loss(Struct, frozen=True):
+    """Why a hold is over.
+
+    `ended`: the session is, for `reason`. `replaced`: another holds this end now. `dropped`: this
+    holder let go, or was taken for dead. `state_lost`: Redis no longer has what it had accepted.
+    """
+
+    kind: Literal["ended", "replaced", "dropped", "state_lost"]
+    reason: str
+
+
+STATE_LOST = Loss("state_lost", "state_lost")
+_DROPPED = Loss("dropped", "dropped")
+
+
+class Home(NamedTuple):
+    """What a hold needs from its process."""
+
+    store: Store
+    commits: GroupCommit
+    spawn: Spawn
+    forget: Callable[["Hold"], None]
+
+
+class Hold(ABC):
+    counter: ClassVar[Counter]
+    writes_to: ClassVar[LogName]
+    reads_from: ClassVar[LogName]
+
+    def __init__(self, home: Home, lease: Lease, cursor: int) -> None:
+        self.lease = lease
+        """As last read, which is not on every write."""
+        self.session_id = lease.id
+        self.fence = lease.fence(self.counter)
+        self.loss: Loss | None = None
+        self._home = home
+        self.shard = home.store.shard(lease.id)
+        self._route = lease.route
+        self._cursor = cursor
+        self._reader: LogReader | None = None
+        self._on_loss: Callable[[Loss], None] | None = None
+        self._in_flight: Write | None = None
+        self._refused = False
+        self._settled = asyncio.Event()
+        # An upper bound on the log's unconsumed bytes. Redis is asked only when it looks high.
+        self._stored_backlog = 0
+        self._unstored_bytes = 0
+
+    # Reading
+
+    def listen(self, deliver: Deliver, on_loss: Callable[[Loss], None]) -> None:
+        """Start delivering the other end's entries. `on_loss` comes once, after the last."""
+        self._on_loss = on_loss
+        if self.loss is not None:
+            return on_loss(self.loss)
+        self._reader = LogReader(
+            self._home.store,
+            self.session_id,
+            self.reads_from,
+            self._cursor,
+            spawn=self._home.spawn,
+            deliver=deliver,
+            may_read=self._still_held,
+            caught_up=self._check_ended,
+            broken=self._lose_state,
+        )
+        self._reader.catch_up()
+
+    def offer(self, copy: Copy) -> None:
+        if self._reader is not None:
+            self._reader.offer(copy)
+
+    def catch_up(self) -> None:
+        if self._reader is not None:
+            self._reader.catch_up()
+
+    def _still_held(self, lease: Lease) -> bool:
+        self.lease = lease
+        stored = lease.fence(self.counter)
+        if stored.number < self.fence.number:
+            self._lose_state()
+        elif stored.owner != self.fence.owner:
+            self._lose(Loss("replaced", "replaced"))
+        elif lease.state != "ended" and lease.holder(self.counter) is None:
+            self._lose(_DROPPED)
+        elif self.reads_from == "commands":
+            # Nobody is left to answer an ended session's commands, but its events are still owed.
+            self._check_ended(lease)
+        return self.loss is None
+
+    def _check_ended(self, lease: Lease) -> None:
+        if lease.reason is not None:
+            self._lose(Loss("ended", lease.reason))
+
+    # Writing
+
+    @abstractmethod
+    def _take(self) -> Write:
+        """Turn what has gathered into a write."""
+
+    @abstractmethod
+    def _has_unsent(self) -> bool: ...
+
+    @abstractmethod
+    def write_keys(self) -> list[str]: ...
+
+    def _stored(self, write: Write) -> None:
+        size = sum(map(byte_size, write.entries))
+        self._unstored_bytes -= size
+        self._stored_backlog += size
+
+    def next_write(self) -> Write | None:
+        if self.loss is not None or self._refused:
+            return None
+        if self._in_flight is None and self._has_unsent():
+            self._in_flight = self._take()
+        return self._in_flight
+
+    def settle(self, result: WriteResult) -> None:
+        write = self._in_flight
+        assert write is not None
+        match result.outcome:
+            case "ok":
+                self._in_flight = None
+                self._stored(write)
+            case "misrouted":
+                write.reader = result.reader
+                other_end = "worker" if self.counter == "generation" else "gateway"
+                self._route = replace(self._route, **{other_end: result.reader})
+            case "fenced" | "ended":
+                self._refused = True
+                self.catch_up()
+            case _:
+                _log.error("write refused", session=self.session_id, result=result)
+                self._lose_state()
+        self._settled.set()
+        if self._in_flight is not None or self._has_unsent():
+            self._home.commits.enqueue(self)
+
+    async def _next_settle(self) -> None:
+        self._settled.clear()
+        await self._settled.wait()
+
+    async def flush(self) -> None:
+        """Wait until Redis has all that was written, or never will."""
+        while (self._in_flight or self._has_unsent()) and not (self.loss or self._refused):
+            await self._next_settle()
+
+    def may_be_over(self, limit: int) -> bool:
+        return self._stored_backlog + self._unstored_bytes >= limit
+
+    async def wait_under(self, limit: int) -> None:
+        """Wait until the other end has fewer than `limit` bytes left to consume."""
+        while self.may_be_over(limit) and self.loss is None:
+            before = self._stored_backlog
+            with suppress(StaylineError):
+                read = messages.Read(session=self.session_id, log=self.writes_to)
+                reply = await self._home.store.attempt(read)
+                self.lease = reply.lease or self.lease
+                # What was stored meanwhile may be counted twice, which errs on the safe side.
+                self._stored_backlog = reply.backlog + max(self._stored_backlog - before, 0)
+            if self.may_be_over(limit):
+                await asyncio.sleep(_BACKLOG_POLL)
+
+    # Leaving
+
+    async def end(self, reason: str, *, retryable: bool = False) -> None:
+        """End the session. The loss then comes as any end's does."""
+        call = messages.End(
+            session=self.session_id, reason=reason, retryable=retryable or None, fence=self.fence
+        )
+        await self._home.store.attempt(call, self._route)
+        self.catch_up()
+
+    async def let_go(self) -> None:
+        """Give this end up, so that another can take it. Flush first to lose nothing."""
+        await self._let_go(messages.LetGo(session=self.session_id, fence=self.fence))
+
+    async def _let_go(self, call: messages.LetGo) -> None:
+        if self.loss is None:
+            try:
+                lease = (await self._home.store.attempt(call, self._route)).lease
+                if lease is not None and lease.reason is not None:
+                    self.lease = lease
+                    self._check_ended(lease)
+            finally:
+                self.abandon()
+
+    def abandon(self) -> None:
+        """Forget this hold without telling Redis. The process's next reconciling lets it go."""
+        self._lose(_DROPPED)
+
+    def _lose_state(self) -> None:
+        if self.loss is None:
+            self._lose(STATE_LOST)
+            self._home.spawn(self._end_for_everyone)
+
+    async def _end_for_everyone(self) -> None:
+        with suppress(StaylineError):
+            await self._home.store.end(self.session_id, STATE_LOST.reason)
+
+    def _lose(self, loss: Loss) -> None:
+        if self.loss is not None:
+            return
+        self.loss = loss
+        self._settled.set()
+        self._home.forget(self)
+        if self._reader is not None:
+            self._reader.stop()
+        if self._on_loss is not None:
+            self._on_loss(loss)
+
+
+def byte_size(entry: str) -> int:
+    return len(entry) if entry.isascii() else len(entry.encode())

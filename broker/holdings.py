@@ -1,0 +1,107 @@
+"""What one process holds, kept in step with what Redis says that it holds."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from broker import messages
+from broker.hold import Hold
+from broker.keys import ShardKeys
+from broker.lease import Counter, new_owner
+from broker.log_reader import Spawn
+from broker.store import Store
+from stayline import StaylineError
+
+_RECONCILE_INTERVAL = 5.0
+_PAGE = 1000
+
+
+class Holdings:
+    def __init__(self, store: Store, process: str, counter: Counter, spawn: Spawn) -> None:
+        self._store = store
+        self._process = process
+        self._counter: Counter = counter
+        self._spawn = spawn
+        # For a moment a session can have two: a socket, and the one that replaces it.
+        self._holds: dict[str, list[Hold]] = {}
+        self._owners_in_flight: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._holds)
+
+    def add(self, hold: Hold) -> None:
+        self._holds[hold.session_id] = [*self._holds.get(hold.session_id, ()), hold]
+
+    def forget(self, hold: Hold) -> None:
+        if others := [other for other in self._holds.pop(hold.session_id) if other is not hold]:
+            self._holds[hold.session_id] = others
+
+    def route(self, copy: messages.Copy) -> None:
+        for hold in self._holds.get(copy.session, ()):
+            hold.offer(copy)
+
+    def catch_up(self, shard: ShardKeys) -> None:
+        for hold in self._in(shard):
+            hold.catch_up()
+
+    def _in(self, shard: ShardKeys) -> list[Hold]:
+        return [hold for holds in self._holds.values() for hold in holds if hold.shard is shard]
+
+    @contextmanager
+    def acquiring(self, session_id: str, *, opening: bool = False) -> Iterator[str]:
+        """Make an owner id for a call. One that is cancelled or unanswered may still have landed,
+        so it is undone."""
+        owner = new_owner()
+        self._owners_in_flight.add(owner)
+        try:
+            yield owner
+        except BaseException as error:
+            if not isinstance(error, StaylineError) or error.retryable:
+                self._spawn(partial(self._disown, session_id, end=opening))
+            raise
+        finally:
+            self._owners_in_flight.discard(owner)
+
+    async def _disown(self, session_id: str, *, end: bool = False) -> None:
+        """Give up a lease that names this process although nothing here holds it."""
+        with suppress(StaylineError):
+            lease = await self._store.lease(session_id)
+            fence = lease.fence(self._counter)
+            if (
+                lease.holder(self._counter) != self._process
+                or fence.owner in self._owners_in_flight
+                or any(hold.fence == fence for hold in self._holds.get(session_id, ()))
+            ):
+                return
+            call = (
+                messages.End(session=session_id, reason="abandoned", fence=fence)
+                if end
+                else messages.LetGo(session=session_id, fence=fence)
+            )
+            await self._store.attempt(call, lease.route)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_RECONCILE_INTERVAL)
+            with suppress(StaylineError):
+                await self.reconcile()
+
+    async def reconcile(self) -> None:
+        for shard in self._store.shards:
+            stored = await self._stored(shard)
+            for hold in self._in(shard):
+                if hold.session_id not in stored:
+                    hold.catch_up()
+            for session_id in stored - self._holds.keys():
+                await self._disown(session_id)
+
+    async def _stored(self, shard: ShardKeys) -> set[str]:
+        sessions: set[str] = set()
+        start, stop = f"[{self._process}/", f"({self._process}0"
+        while page := await self._store.command(
+            "ZRANGE", shard.holdings, start, stop, "BYLEX", "LIMIT", 0, _PAGE
+        ):
+            sessions.update(member.decode().rpartition("/")[2] for member in page)
+            start = f"({page[-1].decode()}"
+        return sessions

@@ -1,0 +1,100 @@
+"""The name of every key. docs/redis.md says what each one holds."""
+
+import re
+import secrets
+
+from broker.lease import Route
+
+LAYOUT_VERSION = 1
+
+_SESSION_ID = re.compile(r"sess_(0|[1-9][0-9]{0,3})_[0-9a-f]{24}")
+
+
+def layout_key(prefix: str) -> str:
+    return f"{prefix}:layout"
+
+
+def new_session_id(shard: int) -> str:
+    return f"sess_{shard}_{secrets.token_hex(12)}"
+
+
+def shard_of(session_id: str) -> int | None:
+    match = _SESSION_ID.fullmatch(session_id)
+    return int(match[1]) if match else None
+
+
+def new_process_id(name: str) -> str:
+    """A restart under the same name is another process, and inherits nothing."""
+    return f"{name}@{secrets.token_hex(4)}"
+
+
+def process_name(process_id: str) -> str:
+    return process_id.rpartition("@")[0]
+
+
+class ShardKeys:
+    """One shard's keys. They share a hash tag, so one script may touch any of them."""
+
+    def __init__(self, prefix: str, number: int) -> None:
+        self.number = number
+        self._base = f"{prefix}:{{{number}}}"
+        self.shard = f"{self._base}:shard"
+        self.deadlines = f"{self._base}:deadlines"
+        self.processes = f"{self._base}:processes"
+        self.fleet = f"{self._base}:fleet"
+        self.present = f"{self._base}:present"
+        self.holdings = f"{self._base}:holdings"
+        self.of_fleet = [self.shard, self.processes, self.fleet, self.present]
+
+    def lease(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:lease"
+
+    def commands(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:commands"
+
+    def events(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:events"
+
+    def checkpoint(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:checkpoint"
+
+    def queue(self, model: str) -> str:
+        return f"{self._base}:queue:{model}"
+
+    def bell(self, model: str) -> str:
+        return f"{self._base}:bell:{model}"
+
+    def loads(self, model: str) -> str:
+        return f"{self._base}:loads:{model}"
+
+    def orders(self, process_id: str) -> str:
+        return f"{self._base}:orders:{process_id}"
+
+    def acks(self, order_id: str) -> str:
+        return f"{self._base}:acks:{order_id}"
+
+    def presence(self, process_id: str) -> str:
+        """A channel, not a key."""
+        return f"{self._base}:presence:{process_id}"
+
+    def feed(self, process_id: str | None) -> str:
+        """With no process there is no feed, but a script still needs a key in that place."""
+        return f"{self._base}:feed:{process_id or ''}"
+
+    def of_session(self, session_id: str, route: Route) -> list[str]:
+        """The keys of every script about one session, in the order of lua/lib/lease.lua."""
+        return [
+            self.lease(session_id),
+            self.commands(session_id),
+            self.events(session_id),
+            self.checkpoint(session_id),
+            self.shard,
+            self.deadlines,
+            self.processes,
+            self.holdings,
+            self.fleet,
+            self.queue(route.model),
+            self.bell(route.model),
+            self.feed(route.gateway),
+            self.feed(route.worker),
+        ]

@@ -1,0 +1,112 @@
+"""The lease: one hash per session, which says who may write and until when."""
+
+import hashlib
+import math
+import secrets
+from typing import Literal
+
+from msgspec import Struct
+
+Counter = Literal["generation", "term"]
+Activity = Literal[
+    "append", "signal", "playback_ack", "heartbeat", "attach", "detach", "resume", "model_output"
+]
+
+
+class Fence(Struct, frozen=True):
+    """The right to write: a socket's `generation` or a worker's `term`, with a random owner."""
+
+    counter: Counter
+    number: int
+    owner: str
+
+
+class Route(Struct, frozen=True, omit_defaults=True):
+    """The parts of a lease that decide which queue and feeds a script touches."""
+
+    model: str = ""
+    gateway: str | None = None
+    worker: str | None = None
+
+
+class Timeouts(Struct, frozen=True, kw_only=True):
+    """A session's deadlines, in seconds. They are fixed when it opens."""
+
+    idle_ttl: float | None = 300
+    disconnect_grace: float = 30
+    queue: float = 5
+    takeover: float = 30
+    close: float = 10
+
+    def __post_init__(self) -> None:
+        for name in self.__struct_fields__:
+            seconds = getattr(self, name)
+            if not (name == "idle_ttl" and seconds is None) and not 0 < seconds < math.inf:
+                raise ValueError(f"{name} must be a positive number of seconds, not {seconds}")
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    """A lease as it stood when a script answered. docs/redis.md describes each field."""
+
+    id: str
+    model: str
+    tenant: str
+    dialect: str
+    state: Literal["queued", "active", "detached", "ended"]
+    reason: str | None = None
+    session: str | None = None
+
+    generation: int
+    gateway: str | None = None
+    gateway_owner: str
+    term: int
+    worker: str | None = None
+    worker_owner: str | None = None
+
+    opened_at: int
+    active_at: int
+    activity: str
+    detached_at: int | None = None
+    closing_at: int | None = None
+    ended_at: int | None = None
+    operations: str | None = None
+    progress: str | None = None
+    crashes: int = 0
+    probation_ms: int | None = None
+
+    client_seq: int
+    commands_head: int
+    commands_applied: int
+    commands_checkpointed: int
+    commands_bytes: int
+    events_head: int
+    events_acked: int
+    events_bytes: int
+
+    @property
+    def route(self) -> Route:
+        return Route(self.model, self.gateway, self.worker)
+
+    def fence(self, counter: Counter) -> Fence:
+        if counter == "generation":
+            return Fence(counter, self.generation, self.gateway_owner)
+        return Fence(counter, self.term, self.worker_owner or "")
+
+    def holder(self, counter: Counter) -> str | None:
+        return self.gateway if counter == "generation" else self.worker
+
+
+def new_owner() -> str:
+    return secrets.token_hex(8)
+
+
+def new_token() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)

@@ -1,0 +1,13 @@
+#!lua flags=allow-oom
+-- Stores a process's answer to an order. Each order has its own key, so no answer can stray.
+-- Keys:     the process's orders, the order's acks
+-- Call:     Answer
+-- Outcomes: ok
+--@include call
+
+local KEPT_MS = 60000
+
+redis.call('ZREM', KEYS[1], call.order)
+redis.call('HSETNX', KEYS[2], call.process, call.ack)
+redis.call('PEXPIRE', KEYS[2], KEPT_MS)
+return answer('ok')

@@ -1,0 +1,15 @@
+#!lua flags=allow-oom
+-- Trims the events that the attached client has received. It is not an activity.
+-- Call:     Acknowledge
+-- Outcomes: ok, cursor_ahead, or the fence's refusal
+--@include call lease log
+
+local refused = refusal(lease, call.fence)
+if refused then return with_lease(refused) end
+if call.cursor > tonumber(lease.events_head) then return answer('cursor_ahead') end
+
+if call.cursor > tonumber(lease.events_acked) then
+  save({events_acked = call.cursor})
+  trim_through(keys.events, call.cursor)
+end
+return answer('ok')

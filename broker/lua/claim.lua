@@ -1,0 +1,20 @@
+#!lua
+-- Gives a queued session to the calling worker, under a new term.
+-- Call:     Claim
+-- Outcomes: ok, taken
+--@include call lease
+
+if lease.worker_owner == call.owner then return with_lease(lease.worker and 'ok' or 'taken') end
+if lease.state ~= 'queued' then
+  redis.call('ZREM', keys.queue, session)
+  return answer('taken')
+end
+
+save({
+  term = lease.term + 1, worker = call.worker, worker_owner = call.owner,
+  commits = 0, operations = false, queued_at = false, claimed_at = now,
+})
+hold(call.worker)
+redis.call('ZREM', keys.queue, session)
+if lease.idle_ttl_ms then look_by(lease.active_at + lease.idle_ttl_ms) end
+return with_lease('ok')

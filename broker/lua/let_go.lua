@@ -1,0 +1,21 @@
+#!lua flags=allow-oom
+-- Gives up the fence that it names, so that a late call cannot touch a newer holder.
+-- A generation detaches, which starts the grace. A term releases the session to its queue, unless
+-- it has now hung two workers.
+-- Call:     LetGo
+-- Outcomes: ok, misrouted, or the fence's refusal
+--@include call lease vacate finish
+
+local refused = refusal(lease, call.fence)
+if refused then return with_lease(refused) end
+if misrouted() then return with_lease('misrouted') end
+
+if call.fence.counter == 'generation' then
+  detach()
+elseif call.hung and lease.hung_at then
+  finish('session.closed', 'crash_loop')
+else
+  if call.hung then save({hung_at = now}) end
+  release_blameless()
+end
+return with_lease('ok')

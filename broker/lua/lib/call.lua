@@ -1,0 +1,11 @@
+-- Every script takes one MessagePack map (messages.py has its fields) and answers with another.
+local call = cmsgpack.unpack(ARGV[1])
+
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local function answer(outcome, fields)
+  fields = fields or {}
+  fields.outcome = outcome
+  return cmsgpack.pack(fields)
+end

@@ -1,0 +1,35 @@
+--@include log
+
+-- Ends the session: its last events, both fences, and an expiry on whatever is left of it.
+local function finish(event_type, reason, retryable)
+  local last_events = {}
+  for event in (redis.call('HGET', keys.checkpoint, 'closing_events') or ''):gmatch('[^\n]+') do
+    table.insert(last_events, event)
+  end
+  table.insert(last_events, cjson.encode({
+    type = event_type, event_id = 'evt_end', session_id = session,
+    reason = reason, retryable = retryable,
+  }))
+  -- Their numbers could not be known when they were stored.
+  local head = tonumber(lease.events_head)
+  for index, event in ipairs(last_events) do
+    last_events[index] = '{"server_event_seq":' .. (head + index) .. ',' .. event:sub(2)
+  end
+  local events_head, events_bytes = extend(
+    keys.events, head, tonumber(lease.events_bytes), head + 1, last_events, 'term', lease.term + 1)
+
+  nudge('gateway')
+  nudge('worker')
+  unhold(lease.gateway)
+  unhold(lease.worker)
+  save({
+    ended_at = now, reason = reason, generation = lease.generation + 1, term = lease.term + 1,
+    gateway = false, worker = false, operations = false, progress = false,
+    events_head = events_head, events_bytes = events_bytes,
+  })
+  redis.call('ZREM', keys.deadlines, session)
+  redis.call('ZREM', keys.queue, session)
+  redis.call('UNLINK', keys.commands, keys.checkpoint)
+  redis.call('PEXPIRE', keys.lease, lease.disconnect_grace_ms)
+  redis.call('PEXPIRE', keys.events, lease.disconnect_grace_ms)
+end

@@ -1,0 +1,67 @@
+-- Every script about one session takes these keys, loads the lease and changes it through `save`.
+--@include fence feed
+
+local keys = {
+  lease = KEYS[1], commands = KEYS[2], events = KEYS[3], checkpoint = KEYS[4],
+  shard = KEYS[5], deadlines = KEYS[6], processes = KEYS[7], holdings = KEYS[8], fleet = KEYS[9],
+  -- These four depend on the lease, so the caller names the route that it expects.
+  queue = KEYS[10], bell = KEYS[11], gateway_feed = KEYS[12], worker_feed = KEYS[13],
+}
+local route = cmsgpack.unpack(ARGV[2])
+local session = call.session
+
+local lease = {}
+do
+  local flat = redis.call('HGETALL', keys.lease)
+  for index = 1, #flat, 2 do lease[flat[index]] = flat[index + 1] end
+end
+
+local function with_lease(outcome, fields)
+  fields = fields or {}
+  fields.lease = lease.state and lease or nil
+  return answer(outcome, fields)
+end
+
+local function misrouted()
+  return route.model ~= lease.model or route.gateway ~= lease.gateway
+      or route.worker ~= lease.worker
+end
+
+-- Writes the changes, where `false` removes a field, and keeps `state` in step with them.
+local function save(changes)
+  for name, value in pairs(changes) do lease[name] = value or nil end
+  lease.state = lease.ended_at and 'ended' or not lease.worker and 'queued'
+      or not lease.gateway and 'detached' or 'active'
+  local set, unset = {'state', lease.state}, {}
+  for name, value in pairs(changes) do
+    if value then
+      table.insert(set, name)
+      table.insert(set, value)
+    else
+      table.insert(unset, name)
+    end
+  end
+  redis.call('HSET', keys.lease, unpack(set))
+  if #unset > 0 then redis.call('HDEL', keys.lease, unpack(unset)) end
+end
+
+-- A score in `deadlines` says when to look, and may be early: expire.lua works out the truth.
+-- So a touch, which only ever moves a deadline away, need not write there.
+local function look_by(time)
+  redis.call('ZADD', keys.deadlines, 'LT', time, session)
+end
+
+-- Tells the gateway or the worker that the lease has changed and is worth reading.
+local function nudge(role)
+  if lease[role] then publish(keys[role .. '_feed'], {{session = session}}) end
+end
+
+local function hold(process)
+  redis.call('ZADD', keys.holdings, 0, process .. '/' .. session)
+  -- Whoever holds a session must be reapable, even if it dies before its next heartbeat.
+  redis.call('ZADD', keys.processes, 'NX', now + 5000, process)
+end
+
+local function unhold(process)
+  if process then redis.call('ZREM', keys.holdings, process .. '/' .. session) end
+end

@@ -1,0 +1,29 @@
+#!lua
+-- Creates a lease, attached to the caller, and queues it for its model.
+-- Call:     Open. The session's id is the caller's own, which makes the call repeatable.
+-- Outcomes: ok, model_not_found, queue_full
+--@include call lease vacate
+
+if lease.state then return with_lease('ok') end
+if redis.call('HEXISTS', keys.shard, 'model:' .. route.model) == 0 then
+  return answer('model_not_found')
+end
+if redis.call('ZCOUNT', keys.queue, 0, '+inf') >= call.queue_limit then
+  return answer('queue_full')
+end
+
+save({
+  id = session, model = route.model, tenant = call.tenant, dialect = call.dialect,
+  generation = 1, gateway = call.gateway, gateway_owner = call.owner, token = call.token,
+  term = 0, commits = 0,
+  opened_at = now, queued_at = now, active_at = now, activity = 'attach',
+  idle_ttl_ms = call.idle_ttl_ms or false, disconnect_grace_ms = call.disconnect_grace_ms,
+  queue_timeout_ms = call.queue_timeout_ms, takeover_timeout_ms = call.takeover_timeout_ms,
+  close_timeout_ms = call.close_timeout_ms,
+  client_seq = 0, commands_head = 0, commands_bytes = 0, commands_applied = 0,
+  commands_checkpointed = 0, events_head = 0, events_bytes = 0, events_acked = 0,
+})
+hold(call.gateway)
+enqueue()
+look_by(now + math.min(call.queue_timeout_ms, call.idle_ttl_ms or math.huge))
+return with_lease('ok')

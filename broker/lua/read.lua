@@ -1,0 +1,34 @@
+#!lua flags=no-writes
+-- Reads the lease together with one page of a log, so that the two agree.
+-- Call:     Read
+-- Outcomes: ok (with a page if `after` is given, else the backlog of `log`), unknown_session
+--@include call lease
+
+local PAGE_ENTRIES, PAGE_BYTES, STEP = 256, 256 * 1024, 16
+
+-- The bytes that a log holds beyond its reader's position.
+local function backlog(name, position)
+  local entry = redis.call('XRANGE', keys[name], position + 1, '+', 'COUNT', 1)[1]
+  return entry and lease[name .. '_bytes'] - entry[2][2] or 0
+end
+
+local function page(log, after)
+  local first, entries, bytes = nil, {}, 0
+  repeat
+    local found = redis.call('XRANGE', log, (first or after + 1) + #entries, '+', 'COUNT', STEP)
+    for _, entry in ipairs(found) do
+      first = first or tonumber(entry[1]:match('%d+'))
+      table.insert(entries, entry[2][6])
+      bytes = bytes + #entry[2][6]
+    end
+  until #found < STEP or #entries >= PAGE_ENTRIES or bytes >= PAGE_BYTES
+  return {first = first, entries = entries}
+end
+
+if not lease.state then return answer('unknown_session') end
+if call.after then return with_lease('ok', page(keys[call.log], call.after)) end
+if call.log then
+  local position = call.log == 'events' and lease.events_acked or lease.commands_applied
+  return with_lease('ok', {backlog = backlog(call.log, position)})
+end
+return with_lease('ok')

@@ -1,0 +1,215 @@
+"""What the scripts take and answer. Each is MessagePack, and an absent field is nil in Lua."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from broker.lease import Activity, Fence, Lease
+
+LogName = Literal["commands", "events"]
+
+
+class Message(Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Layout(Message, kw_only=True):
+    version: int
+    shards: int
+
+
+class Heartbeat(Message, kw_only=True):
+    process: str
+    channel: str
+    timeout_ms: int
+    description: str
+    model: str | None
+
+
+class FindDue(Message, kw_only=True):
+    timeout_ms: int
+    limit: int
+    channels: str
+    """What each process's presence channel starts with."""
+    witness: str | None = None
+    """The caller, if it may judge who is absent."""
+
+
+class Look(Message, kw_only=True):
+    process: str
+    used: int
+    slots: int
+
+
+class Post(Message, kw_only=True):
+    order: str
+    timeout_ms: int
+
+
+class Answer(Message, kw_only=True):
+    process: str
+    order: str
+    ack: str
+
+
+# Control calls: each is about one session, and may be repeated after a lost reply.
+
+
+class ControlCall(Message, kw_only=True):
+    session: str
+
+
+class Open(ControlCall, kw_only=True):
+    gateway: str
+    owner: str
+    token: str
+    tenant: str
+    dialect: str
+    queue_limit: int
+    idle_ttl_ms: int | None
+    disconnect_grace_ms: int
+    queue_timeout_ms: int
+    takeover_timeout_ms: int
+    close_timeout_ms: int
+
+
+class Claim(ControlCall, kw_only=True):
+    worker: str
+    owner: str
+
+
+class Resume(ControlCall, kw_only=True):
+    gateway: str
+    owner: str
+    generation: int
+    token: str
+    new_token: str
+    cursor: int
+
+
+class Touch(ControlCall, kw_only=True):
+    fence: Fence
+    activity: Activity
+
+
+class Acknowledge(ControlCall, kw_only=True):
+    fence: Fence
+    cursor: int
+
+
+class LetGo(ControlCall, kw_only=True):
+    fence: Fence
+    hung: bool = False
+
+
+class End(ControlCall, kw_only=True):
+    reason: str
+    retryable: bool | None = None
+    fence: Fence | None = None
+
+
+class Expire(ControlCall, kw_only=True):
+    pass
+
+
+class Evict(ControlCall, kw_only=True):
+    process: str
+    timeout_ms: int
+
+
+class Read(ControlCall, kw_only=True):
+    log: LogName | None = None
+    after: int | None = None
+
+
+# Writes to a log, which travel in batches.
+
+
+class Write(Message, kw_only=True):
+    session: str
+    fence: Fence
+    reader: str | None
+    """The process whose feed was declared for this write."""
+    first: int
+    entries: list[str]
+
+
+class Append(Write, kw_only=True):
+    client_seq: int
+    activity: Activity
+    close_reason: str | None = None
+
+
+class Operation(Message, kw_only=True):
+    id: str
+    begin: bool
+
+
+class Checkpoint(Message, kw_only=True):
+    """The state that changed. Only the worker knows what the fields mean."""
+
+    changed: dict[str, str]
+    removed: list[str]
+    closing_events: list[str]
+    """What to append if the session ends now, without `server_event_seq`."""
+    session: str | None = None
+    """The session as its client sees it, if that has changed."""
+
+
+class Commit(Write, kw_only=True):
+    number: int
+    applied: int
+    progress: str
+    operations: list[Operation] | None = None
+    checkpoint: Checkpoint | None = None
+
+
+class Batch(Message, kw_only=True):
+    writes: list[Write]
+
+
+class WriteResult(Message, kw_only=True):
+    outcome: str
+    reason: str | None = None
+    reader: str | None = None
+    wanted: int | None = None
+
+
+class Queued(Message, kw_only=True):
+    session: str
+    score: int
+
+
+class ShardOffer(Message, kw_only=True):
+    waiting: int
+    moving: int = 0
+    """How many of those waiting have had a worker before."""
+    free: int = 0
+    queued: list[Queued] = []
+    suspects: list[str] = []
+    overdue_suspects: list[str] = []
+
+
+class Reply(Message, kw_only=True):
+    """Any script's answer. The head of each script says which fields it fills."""
+
+    outcome: str
+    lease: Lease | None = None
+    first: int = 0
+    entries: list[str] = []
+    backlog: int = 0
+    results: list[WriteResult] = []
+    holdings: list[str] = []
+    sessions: list[str] = []
+    wait_ms: int | None = None
+    orders: list[str] = []
+    offer: ShardOffer | None = None
+    layout: Layout | None = None
+
+
+class Copy(Message, kw_only=True):
+    """One session's part of a feed entry. Without entries it means: go and read the lease."""
+
+    session: str
+    first: int = 0
+    entries: list[str] = []

@@ -1,0 +1,89 @@
+"""A worker's view of its model's queue. There is no scheduler: each worker pulls its share."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+import anyio
+
+from broker import messages
+from broker.hold import Home
+from broker.holdings import Holdings
+from broker.lease import Route
+from broker.store import Store
+from broker.tenure import Tenure
+
+# The bell is only the fast path, so a worker looks this often regardless.
+_POLL = 1.0
+_POLL_WHILE_WAITING = 0.02
+
+
+class Offer(NamedTuple):
+    sessions: list[str]
+    """This worker's share, longest waiting first, and those that lost a worker before new ones."""
+    suspects: list[str]
+    overdue_suspects: list[str]
+    waiting: int
+    room: int
+    """For a worker that looked with no slots: how many sessions the others could take from it."""
+
+
+class ModelQueue:
+    def __init__(
+        self,
+        store: Store,
+        process: str,
+        model: str,
+        holdings: Holdings,
+        home: Callable[[str], Home],
+    ) -> None:
+        self._store = store
+        self._process = process
+        self._model = model
+        self._holdings = holdings
+        self._home = home
+        self._bell = asyncio.Event()
+
+    def ring(self) -> None:
+        self._bell.set()
+
+    async def wait(self, *, briefly: bool) -> None:
+        """Wait until it is worth looking again."""
+        with anyio.move_on_after(_POLL_WHILE_WAITING if briefly else _POLL):
+            await self._bell.wait()
+        self._bell.clear()
+
+    async def look(self, used: int, slots: int) -> Offer:
+        look = messages.Look(process=self._process, used=used, slots=slots)
+        replies = await asyncio.gather(
+            *(
+                self._store.script(
+                    "offer",
+                    [shard.processes, shard.queue(self._model), shard.loads(self._model)],
+                    look,
+                )
+                for shard in self._store.shards
+            )
+        )
+        offers = [reply.offer for reply in replies if reply.offer is not None]
+        queued = sorted((one.score, one.session) for offer in offers for one in offer.queued)
+        # Each shard works out the share from the same loads, so their answers do not add up.
+        share = max(len(offer.queued) for offer in offers)
+        return Offer(
+            sessions=[session for _, session in queued[:share]],
+            suspects=[session for offer in offers for session in offer.suspects],
+            overdue_suspects=[session for offer in offers for session in offer.overdue_suspects],
+            waiting=sum(offer.waiting for offer in offers),
+            room=min(offer.free for offer in offers) - sum(offer.moving for offer in offers),
+        )
+
+    async def claim(self, session_id: str) -> Tenure | None:
+        """Returns `None` if another worker was quicker."""
+        with self._holdings.acquiring(session_id) as owner:
+            call = messages.Claim(session=session_id, worker=self._process, owner=owner)
+            reply = await self._store.attempt(call, Route(self._model))
+            if reply.outcome != "ok" or reply.lease is None:
+                return None
+            tenure = Tenure(self._home(session_id), reply.lease)
+            self._holdings.add(tenure)
+            return tenure

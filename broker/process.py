@@ -1,0 +1,191 @@
+"""A gateway's or a worker's membership of the fleet."""
+
+import random
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from broker import messages
+from broker.attachment import Attachment
+from broker.feed import FeedReader
+from broker.fleet import Member, Role, State
+from broker.group_commit import GroupCommit
+from broker.hold import Home
+from broker.holdings import Holdings
+from broker.keys import ShardKeys, new_process_id, new_session_id
+from broker.lease import Route, Timeouts, digest, milliseconds, new_token
+from broker.link import Link
+from broker.liveness import Liveness
+from broker.model_queue import ModelQueue
+from broker.orders import Orders
+from broker.reaper import Reaper
+from broker.store import Store
+from stayline import StaylineError, __version__
+
+_DEFAULT_TIMEOUTS = Timeouts()
+
+
+class Broker:
+    """Opens and resumes sessions for a gateway. A worker claims them from its `queue`."""
+
+    def __init__(
+        self, store: Store, tasks: TaskGroup, process: str, member: Member, liveness: Liveness
+    ) -> None:
+        self.store = store
+        self.process = process
+        self.member = member
+        self._tasks = tasks
+        self._liveness = liveness
+        self._model = model = member.model
+        self.holdings = Holdings(
+            store, process, "generation" if model is None else "term", tasks.start_soon
+        )
+        self.queue = (
+            None if model is None else ModelQueue(store, process, model, self.holdings, self._home)
+        )
+        self.orders = Orders(store, process, tasks.start_soon)
+        liveness.on_orders = self.orders.receive
+        self._feeds = [self._start_feed(shard) for shard in store.shards]
+        self._homes = [self._start_commits(shard) for shard in store.shards]
+
+    def _start_feed(self, shard: ShardKeys) -> FeedReader:
+        feed = FeedReader(
+            Link(self.store.endpoint, "feed", timeout=self._liveness.timeout),
+            shard.feed(self.process),
+            None if self._model is None else shard.bell(self._model),
+            on_copy=self.holdings.route,
+            on_hole=partial(self.holdings.catch_up, shard),
+            on_bell=self.queue.ring if self.queue else lambda: None,
+        )
+        self._tasks.start_soon(feed.run)
+        return feed
+
+    def _start_commits(self, shard: ShardKeys) -> Home:
+        script = "append" if self._model is None else "commit"
+        commits = GroupCommit(Link(self.store.endpoint, "write"), shard, script)
+        self._tasks.start_soon(commits.run)
+        return Home(self.store, commits, self._tasks.start_soon, self.holdings.forget)
+
+    def _home(self, session_id: str) -> Home:
+        return self._homes[self.store.shard(session_id).number]
+
+    @property
+    def ready(self) -> bool:
+        """Whether Redis knows that this process lives, and can reach it."""
+        return self._liveness.proven and all(feed.connected for feed in self._feeds)
+
+    def set_state(self, state: State) -> None:
+        self.member.state = state
+        self._liveness.announce_soon()
+
+    async def announce(self) -> None:
+        """Wait until Redis has this process's `member` as it is now."""
+        await self._liveness.announce()
+
+    async def open(
+        self,
+        model: str,
+        *,
+        timeouts: Timeouts = _DEFAULT_TIMEOUTS,
+        queue_limit: int = 1024,
+        tenant: str = "default",
+        dialect: str = "duplex",
+    ) -> Attachment:
+        """Create a session and queue it for a worker, which answers its first command."""
+        session_id, token = new_session_id(random.randrange(len(self._homes))), new_token()
+        with self.holdings.acquiring(session_id, opening=True) as owner:
+            call = messages.Open(
+                session=session_id,
+                gateway=self.process,
+                owner=owner,
+                token=digest(token),
+                tenant=tenant,
+                dialect=dialect,
+                queue_limit=queue_limit,
+                idle_ttl_ms=None if timeouts.idle_ttl is None else milliseconds(timeouts.idle_ttl),
+                disconnect_grace_ms=milliseconds(timeouts.disconnect_grace),
+                queue_timeout_ms=milliseconds(timeouts.queue),
+                takeover_timeout_ms=milliseconds(timeouts.takeover),
+                close_timeout_ms=milliseconds(timeouts.close),
+            )
+            lease = await self.store.call(call, Route(model))
+            attachment = Attachment(self._home(session_id), lease, 0, token)
+            self.holdings.add(attachment)
+            return attachment
+
+    async def resume(
+        self, session_id: str, token: str, cursor: int, *, generation: int | None = None
+    ) -> Attachment:
+        """Take a session's socket end, to read on from `cursor`. It needs no worker.
+
+        A session that has just ended can be resumed too, but only to replay its events.
+        """
+        current = await self.store.lease(session_id)
+        next_token = new_token()
+        with self.holdings.acquiring(session_id) as owner:
+            call = messages.Resume(
+                session=session_id,
+                gateway=self.process,
+                owner=owner,
+                generation=current.generation if generation is None else generation,
+                token=digest(token),
+                new_token=digest(next_token),
+                cursor=cursor,
+            )
+            try:
+                lease = await self.store.call(call, current.route)
+            except StaylineError as error:
+                if error.code != "fenced":
+                    raise
+                raise _resume_conflict(generation) from None
+            token = next_token if lease.gateway_owner == owner else token
+            attachment = Attachment(self._home(session_id), lease, cursor, token)
+            self.holdings.add(attachment)
+            return attachment
+
+
+def _resume_conflict(expected_generation: int | None) -> StaylineError:
+    if expected_generation is None:
+        return StaylineError("resume_raced", "Another resume came first", retryable=True)
+    return StaylineError(
+        "session_resume_conflict", f"The session is not at generation {expected_generation}"
+    )
+
+
+@asynccontextmanager
+async def join(
+    store: Store,
+    name: str,
+    *,
+    liveness_timeout: float = 3.0,
+    stall_limit: float | None = None,
+    model: str | None = None,
+    slots: int | None = None,
+) -> AsyncIterator[Broker]:
+    """Join the fleet for the length of a block: as a gateway or, given a model, as its worker.
+
+    The process still counts as alive while its event loop is blocked for up to `stall_limit`.
+    """
+    if not re.fullmatch(r"[\w.-]{1,128}", name):
+        raise StaylineError("invalid_name", "A process's name holds only letters, digits and _ . -")
+    process = new_process_id(name)
+    role: Role = "gateway" if model is None else "worker"
+    member = Member(
+        name=name, role=role, version=__version__, state="serving", model=model, slots=slots
+    )
+    liveness = Liveness(
+        store, process, member, liveness_timeout, stall_limit or liveness_timeout / 2
+    )
+    async with liveness.running(), anyio.create_task_group() as tasks:
+        broker = Broker(store, tasks, process, member, liveness)
+        tasks.start_soon(Reaper(store, liveness_timeout, lambda: liveness.witness).run)
+        tasks.start_soon(broker.holdings.run)
+        try:
+            yield broker
+        finally:
+            liveness.on_orders = lambda orders: None
+        tasks.cancel_scope.cancel()

@@ -1,0 +1,25 @@
+"""What each refusal by a script means to its caller."""
+
+from broker.messages import Reply
+from stayline import StaylineError
+
+_ERRORS = {
+    "unknown_session": ("unknown_session", "No such session: it never existed, or has expired"),
+    "invalid_token": ("invalid_resume_token", "The resume token is wrong or has been replaced"),
+    "journal_gap": ("journal_gap", "Events after that number have been acknowledged and trimmed"),
+    "cursor_ahead": ("session_resume_conflict", "That event number is beyond the session's last"),
+    "fenced": ("fenced", "Another holder has replaced this one"),
+    "taken": ("taken", "The session is no longer waiting for a worker"),
+    "state_lost": ("state_lost", "Redis has lost writes of this session"),
+    "model_not_found": ("model_not_found", "No worker has served that model"),
+}
+
+
+def error_for(reply: Reply) -> StaylineError:
+    if reply.outcome == "ended" and reply.lease is not None:
+        return StaylineError("session_closed", f"The session has ended: {reply.lease.reason}")
+    if reply.outcome == "queue_full":
+        message = "Too many sessions are already waiting for that model"
+        return StaylineError("resource_exhausted", message, retryable=True)
+    unexpected = ("internal_error", f"Redis answered {reply.outcome!r}")
+    return StaylineError(*_ERRORS.get(reply.outcome, unexpected))

@@ -1,0 +1,55 @@
+"""Loads the Lua scripts and runs them."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+from redis.exceptions import NoScriptError
+
+from broker.link import Caller
+from broker.messages import Reply
+from stayline import StaylineError
+
+_INCLUDE = re.compile(r"^--@include (.+)$", re.MULTILINE)
+
+_encode = msgspec.msgpack.Encoder().encode
+# Not strict, because Redis keeps a hash's numbers as strings.
+_decode = msgspec.msgpack.Decoder(Reply, strict=False).decode
+
+
+def _expand(path: str, included: set[str]) -> str:
+    """Put the files of lua/lib that an `--@include` line names in its place, each once."""
+
+    def libraries(line: re.Match[str]) -> str:
+        sources = []
+        for name in line[1].split():
+            if name not in included:
+                included.add(name)
+                sources.append(_expand(f"lib/{name}", included))
+        return "\n".join(sources)
+
+    return _INCLUDE.sub(libraries, (files("broker") / f"lua/{path}.lua").read_text("utf-8"))
+
+
+@cache
+def _load(name: str) -> tuple[str, str]:
+    source = _expand(name, set())
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+async def run_script(
+    link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct
+) -> Reply:
+    source, sha = _load(name)
+    rest = (len(keys), *keys, *map(_encode, messages))
+    try:
+        packed = await link.call(("EVALSHA", sha, *rest))
+    except NoScriptError:
+        packed = await link.call(("EVAL", source, *rest))
+    try:
+        return _decode(packed)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise StaylineError("state_lost", f"What Redis holds is damaged: {error}") from None

@@ -1,0 +1,108 @@
+"""A worker's hold on a session, for one term: it reads commands and commits events."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from broker.hold import Hold, Home, byte_size
+from broker.lease import Lease
+from broker.messages import Checkpoint, Commit, LetGo, Operation
+
+_TURN_ENTRIES = 32
+_TURN_BYTES = 64 * 1024
+
+
+class Standing(NamedTuple):
+    """Where a session stands once all the events emitted so far have happened."""
+
+    applied: int
+    progress: str = ""
+    checkpoint: Checkpoint | None = None
+
+
+class Tenure(Hold):
+    """A commit takes all that has gathered, and asks `standing` at that moment. So whatever
+    changes the session must emit its events before it next awaits."""
+
+    counter = "term"
+    writes_to = "events"
+    reads_from = "commands"
+
+    def __init__(self, home: Home, lease: Lease) -> None:
+        super().__init__(home, lease, cursor=lease.commands_checkpointed)
+        self.standing: Callable[[], Standing] = lambda: Standing(lease.commands_applied)
+        self.next_number = lease.events_head + 1
+        self._stored_backlog = lease.events_bytes
+        self._commits = 0
+        self._events: list[str] = []
+        self._event_bytes = 0
+        self._operations: list[Operation] = []
+        self._wanted = False
+
+    async def load_checkpoint(self) -> dict[str, str]:
+        return await self._home.store.checkpoint(self.session_id)
+
+    def emit(self, event: str) -> None:
+        """Add the event that has `next_number`."""
+        size = byte_size(event)
+        self._events.append(event)
+        self._event_bytes += size
+        self._unstored_bytes += size
+        self.next_number += 1
+        self.commit_soon()
+
+    def begin_operation(self, operation_id: str) -> None:
+        """Hold off idle expiry until the operation ends, or the term does."""
+        self._operations.append(Operation(id=operation_id, begin=True))
+        self.commit_soon()
+
+    def end_operation(self, operation_id: str) -> None:
+        self._operations.append(Operation(id=operation_id, begin=False))
+        self.commit_soon()
+
+    def commit_soon(self) -> None:
+        if not self._wanted:
+            self._wanted = True
+            self._home.commits.enqueue(self)
+
+    async def wait_for_room(self, most_unacknowledged: int) -> None:
+        """A commit cannot be split, so it stays small only if its producers wait here."""
+        while self.loss is None and (
+            len(self._events) >= _TURN_ENTRIES or self._event_bytes >= _TURN_BYTES
+        ):
+            await self._next_settle()
+        await self.wait_under(most_unacknowledged)
+
+    async def give_up_as_hung(self) -> None:
+        """Let go of a session whose step never ended. The second time, that ends the session."""
+        await self._let_go(LetGo(session=self.session_id, fence=self.fence, hung=True))
+
+    def _has_unsent(self) -> bool:
+        return self._wanted
+
+    def _take(self) -> Commit:
+        applied, progress, checkpoint = self.standing()
+        self._commits += 1
+        commit = Commit(
+            session=self.session_id,
+            fence=self.fence,
+            reader=self._route.gateway,
+            first=self.next_number - len(self._events),
+            entries=self._events,
+            number=self._commits,
+            applied=applied,
+            progress=progress,
+            operations=self._operations or None,
+            checkpoint=checkpoint,
+        )
+        self._events, self._event_bytes, self._operations, self._wanted = [], 0, [], False
+        return commit
+
+    def write_keys(self) -> list[str]:
+        shard, session_id = self.shard, self.session_id
+        return [
+            shard.lease(session_id),
+            shard.events(session_id),
+            shard.commands(session_id),
+            shard.checkpoint(session_id),
+            shard.feed(self._route.gateway),
+        ]
