@@ -1,0 +1,1 @@
+"""The session runtime and the built-in adapters."""

@@ -1,0 +1,1 @@
+"""The built-in adapters. They use only what any adapter may."""

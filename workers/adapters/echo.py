@@ -1,0 +1,19 @@
+"""Sends each frame straight back, so that any loss or repeat shows."""
+
+from collections.abc import AsyncIterator
+
+from stayline import Adapter, Audio, Capabilities, Chunk, InputContext, ResponseContext
+
+
+class Echo(Adapter):
+    capabilities = Capabilities(proactive=True, continues_responses=True)
+
+    async def should_respond(self, context: InputContext) -> bool:
+        return isinstance(context.input, Audio)
+
+    async def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
+        async for input in context.input:
+            if isinstance(input, Audio):
+                yield input
+            elif input.modality == "audio":
+                return

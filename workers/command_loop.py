@@ -1,0 +1,102 @@
+"""Applies one session's commands in order. It never waits for a response."""
+
+import asyncio
+
+from broker.tenure import Tenure
+from stayline import Adapter
+from workers.duplex.commands import Interruption
+from workers.duplex.renderer import Ending
+from workers.guest import Guest, overrides
+from workers.inbox import Inbox
+from workers.recorder import Recorder
+from workers.responder import MOST_UNACKNOWLEDGED, Responder
+from workers.steps import Steps
+
+# Above the response's limit, so that a client which has stopped reading can still interrupt.
+_MOST_UNACKNOWLEDGED = MOST_UNACKNOWLEDGED + 2**20
+_STEPS_PER_TURN = 32
+
+
+class CommandLoop:
+    def __init__(
+        self, adapter: Adapter, steps: Steps, tenure: Tenure, recorder: Recorder, inbox: Inbox
+    ) -> None:
+        self.dialogue = recorder.dialogue
+        self.guest = Guest(adapter, steps, recorder, tenure.lease)
+        self.responder = Responder(adapter, steps, tenure, self.dialogue, self.guest, inbox.wake)
+        self.takes_snapshots = overrides(adapter, "snapshot")
+        self._adapter = adapter
+        self._tenure = tenure
+        self.recorder = recorder
+        self._inbox = inbox
+        self._stopping = False
+        self._snapshot_due = False
+        self._response_at_snapshot = self.dialogue.state.turn.response
+        inbox.on_stuck = self._let_pass
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.close()
+
+    async def run(self, replay_through: int) -> str | None:
+        """Returns the reason once the client's close is due, or `None` if it was stopped."""
+        await self._arrive(replay_through)
+        turn = self.dialogue.state.turn
+        while not self._stopping:
+            for _ in range(_STEPS_PER_TURN):
+                self.responder.follow()
+                await self.guest.catch_up()
+                if self._stopping:
+                    break
+                if (question := self.dialogue.question()) is not None:
+                    respond = await self.guest.should_respond(question)
+                    self.dialogue.decide(question, respond=respond)
+                elif turn.closing and turn.response is None:
+                    return turn.closing
+                elif self.takes_snapshots and self._state_has_moved():
+                    await self.guest.take_snapshot("checkpoint")
+                else:
+                    await self._next_command()
+            # A backlog of commands must not hold the event loop against other sessions.
+            await asyncio.sleep(0)
+        return None
+
+    async def _arrive(self, replay_through: int) -> None:
+        if self.dialogue.applied == 0:
+            # The first command holds the settings, which `on_open` should see.
+            await self._apply_next()
+        await self.guest.arrive()
+        await self.guest.catch_up()
+        # These are only appends, whose effects the last worker has already committed.
+        while self.dialogue.applied < replay_through:
+            await self._apply_next()
+            await self.guest.catch_up()
+        if self.dialogue.state.turn.response and not self._adapter.capabilities.continues_responses:
+            self.dialogue.speaking.finish(Ending("incomplete", "worker_lost"))
+
+    async def _apply_next(self) -> None:
+        while not self._inbox:
+            await self._inbox.wait()
+        self.recorder.apply(self._inbox.take())
+
+    async def _next_command(self) -> None:
+        """Apply one command, or wait for something to change."""
+        if not self._inbox or self.dialogue.hearing.live_is_full:
+            return await self._inbox.wait()
+        await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
+        # A response may have ended meanwhile, and left input that comes before this command.
+        if self._inbox and self.dialogue.question() is None:
+            self._snapshot_due |= self.recorder.apply(self._inbox.take())
+
+    def _state_has_moved(self) -> bool:
+        response = self.dialogue.state.turn.response
+        moved = self._snapshot_due or response is not self._response_at_snapshot
+        self._snapshot_due, self._response_at_snapshot = False, response
+        return moved
+
+    def _let_pass(self, number: int, event: Interruption) -> None:
+        response = self.dialogue.state.turn.response
+        self.dialogue.interrupt_early(number, event)
+        if self.dialogue.state.turn.response is not response:
+            self.responder.follow()
+            self._inbox.wake()

@@ -1,0 +1,127 @@
+"""Input on its way to the adapter: the uncommitted buffer, and a proactive adapter's live queue."""
+
+from collections import deque
+
+from stayline import Audio, Capabilities, Item, StaylineError
+from workers.dialogue.conversation import Conversation
+from workers.dialogue.conversion import Converter
+from workers.dialogue.ledger import Part, Span
+from workers.dialogue.state import State
+
+_BUFFER_SECONDS = 300
+_BUFFER_BYTES = 32 * 2**20
+_LIVE_BYTES = 2**20
+_LIVE_PARTS = 1024
+
+
+class Hearing:
+    def __init__(self, state: State, capabilities: Capabilities, conversation: Conversation):
+        self.untold: deque[Audio | Item] = deque()
+        """What `on_input` has yet to be given."""
+        self._state = state
+        self._turn = state.turn
+        self._position = state.position
+        self._proactive = capabilities.proactive
+        self._format = capabilities.input_format
+        self._conversation = conversation
+        self._converter = Converter()
+        self._live: deque[tuple[int, Audio | Item]] = deque()
+        self._live_bytes = 0
+        self._taken = 0
+
+    # The buffer
+
+    @property
+    def buffer(self) -> Span:
+        return Span(self._turn.buffer_after, self._turn.parts)
+
+    def append(self, audio: Audio) -> None:
+        turn = self._turn
+        size, seconds = turn.buffer_bytes + len(audio.data), turn.buffer_seconds + audio.seconds
+        # A proactive adapter hears audio as it comes, so none is kept for a commit.
+        if not self._proactive and (size > _BUFFER_BYTES or seconds > _BUFFER_SECONDS):
+            raise StaylineError(
+                "input_audio_buffer_full",
+                f"The input buffer holds at most {_BUFFER_SECONDS} s and 32 MiB: commit or clear it",
+            )
+        turn.buffer_bytes, turn.buffer_seconds = size, seconds
+        self._add(Part(turn.parts + 1, audio=audio))
+
+    def commit(self, item: Item) -> None:
+        if not self._turn.buffer_bytes:
+            raise StaylineError("input_audio_buffer_empty", "There is no audio to commit")
+        self.add_item(item, None if self._proactive else self.buffer)
+        self.clear()
+
+    def add_item(self, item: Item, speech: Span | None = None) -> None:
+        self._conversation.add(item, speech)
+        self._add(Part(self._turn.parts + 1, item=item))
+
+    def clear(self) -> None:
+        turn = self._turn
+        turn.buffer_after, turn.buffer_bytes, turn.buffer_seconds = turn.parts, 0, 0
+        self._converter = Converter()
+
+    # The live queue
+
+    @property
+    def live_is_full(self) -> bool:
+        return self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
+
+    def peek_live(self) -> tuple[int, Audio | Item] | None:
+        return self._live[0] if self._live else None
+
+    def take_live(self) -> Audio | Item | None:
+        """Asking for more shows that what was taken before has had its effect."""
+        self.settle()
+        if not self._live:
+            return None
+        self._taken, input = self._live.popleft()
+        self._live_bytes -= _size(input)
+        return input
+
+    def settle(self) -> None:
+        self._position.consumed = max(self._position.consumed, self._taken)
+
+    def skip_live(self, through: int) -> None:
+        while self._live and self._live[0][0] <= through:
+            self.take_live()
+        self._taken = max(self._taken, through)
+        self.settle()
+
+    # Checkpoints
+
+    @property
+    def outstanding(self) -> Span:
+        """The input that has yet to have its effect."""
+        return Span(self._position.consumed, self._turn.parts) if self._proactive else self.buffer
+
+    def hear_again(self, told_through: int) -> None:
+        """After a takeover, queue the outstanding input and what the adapter does not know of."""
+        span = Span(min(told_through, self.outstanding.after), self._turn.parts)
+        for part in self._state.ledger.parts(span):
+            self._pass_on(part, tell=part.number > told_through)
+
+    def _add(self, part: Part) -> None:
+        self._turn.parts = part.number
+        self._state.ledger.add(part)
+        self._pass_on(part, tell=True)
+
+    def _pass_on(self, part: Part, *, tell: bool) -> None:
+        inputs: list[tuple[int, Audio | Item]] = []
+        if part.audio is not None:
+            frames = self._converter.convert(part.audio, self._format or part.audio.format)
+            inputs += [(part.number, frame) for frame in frames]
+        elif part.item is not None:
+            if part.item.modality == "audio":
+                inputs += [(part.number - 1, tail) for tail in self._converter.flush()]
+            inputs.append((part.number, self._conversation.get(part.item.id) or part.item))
+        if tell:
+            self.untold.extend(input for _, input in inputs)
+        if self._proactive and part.number > self._position.consumed:
+            self._live.extend(inputs)
+            self._live_bytes += sum(_size(input) for _, input in inputs)
+
+
+def _size(input: Audio | Item) -> int:
+    return len(input.data if isinstance(input, Audio) else input.text)

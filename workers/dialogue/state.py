@@ -1,0 +1,81 @@
+"""All that a session must keep to go on elsewhere. It is stored, so fields may only be added."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from stayline import Item, Modality, Settings
+from workers.dialogue.ledger import Ledger, Span
+
+
+class OpenResponse(Struct, kw_only=True, omit_defaults=True, eq=False):
+    """A response that has had its `response.created` and not yet its `response.done`."""
+
+    id: str
+    modalities: tuple[Modality, ...]
+    instructions: str | None = None
+    metadata: dict[str, str] | None = None
+    trigger: int = 0
+    """The part of the live input that it answers, which it uses up even if it reads nothing."""
+    contents: list[Modality] = []
+    """The content parts that the client has been told of, in order."""
+    transcript: str = ""
+    text: str = ""
+    end_reason: str | None = None
+
+    @property
+    def item_id(self) -> str:
+        return f"item_{self.id}"
+
+
+class Turn(Struct, kw_only=True, omit_defaults=True):
+    """Who has the floor, and what is waiting."""
+
+    epoch: int = 0
+    response: OpenResponse | None = None
+    wants_answer: str | None = None
+    """A committed item that the adapter has yet to be asked about."""
+    passed: int = 0
+    """The last interruption that took effect ahead of its turn, by command number."""
+    closing: str | None = None
+    parts: int = 0
+    """How many parts of input there have been."""
+    buffer_after: int = 0
+    """Audio after this part is uncommitted."""
+    buffer_bytes: int = 0
+    buffer_seconds: float = 0
+
+
+class Position(Struct, kw_only=True, omit_defaults=True):
+    """What moves with every audio delta. Each commit stores it, checkpoint or not."""
+
+    consumed: int = 0
+    """The last part of the live input that has had its effect."""
+    audio_bytes: int = 0
+    audio_seconds: float = 0
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """An item of the conversation. Its speech stays in the ledger, so it is stored only once."""
+
+    item: Item
+    speech: Span | None = None
+    answered: bool = False
+
+
+class Snapshot(Struct, frozen=True):
+    """An adapter's own state, as it stood once it had been told of so many parts of input."""
+
+    version: int
+    parts: int
+    data: bytes
+
+
+@dataclass(kw_only=True, slots=True)
+class State:
+    settings: Settings
+    turn: Turn = field(default_factory=Turn)
+    position: Position = field(default_factory=Position)
+    entries: dict[int, Entry] = field(default_factory=dict)
+    ledger: Ledger = field(default_factory=Ledger)
+    snapshot: Snapshot | None = None

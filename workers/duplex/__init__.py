@@ -1,0 +1,1 @@
+"""The duplex dialect: how its commands are read and its events are written."""

@@ -1,0 +1,45 @@
+"""Reads the entries of the commands log."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from stayline import StaylineError, events
+
+Interruption = events.ResponseCancel | events.OutputClear | events.BargeIn
+
+_SIGNALS: dict[str, type[events.ClientEvent]] = {
+    "barge_in": events.BargeIn,
+    "input.cancel": events.BargeIn,
+    "response.cancel": events.ResponseCancel,
+    "output_audio_buffer.clear": events.OutputClear,
+}
+
+
+class Command(NamedTuple):
+    number: int
+    size: int
+    event: events.ClientEvent | StaylineError
+    event_id: str | None
+
+
+class _Identified(msgspec.Struct):
+    event_id: str | None = None
+
+
+def read_command(number: int, entry: str) -> Command:
+    try:
+        event = events.decode_client_event(entry)
+    except StaylineError as error:
+        return Command(number, len(entry), error, _event_id(entry))
+    if isinstance(event, events.TurnSignal) and event.event in _SIGNALS:
+        event = _SIGNALS[event.event](event_id=event.event_id)
+    return Command(number, len(entry), event, event.event_id)
+
+
+def _event_id(entry: str) -> str | None:
+    try:
+        event_id = msgspec.json.decode(entry, type=_Identified).event_id
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return event_id and event_id[:128]

@@ -1,0 +1,75 @@
+"""Moves a worker's sessions to other workers, a few at a time so that none waits long."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+
+from broker import Store
+from stayline import StaylineError
+from workers.runtime import Runtime
+from workers.slots import Slots
+
+_AT_ONCE = 4
+_CLAIM_PATIENCE = 0.5
+# For a response that no other worker could continue.
+_RESPONSE_PATIENCE = 5.0
+_LAST_CALL = 3.0
+_POLL = 0.05
+
+
+class HandOver:
+    def __init__(self, slots: Slots, store: Store) -> None:
+        self.moved = 0
+        self._slots = slots
+        self._store = store
+
+    async def run(self, deadline: Callable[[], float], on_no_room: Callable[[], None]) -> None:
+        """Returns with no session left. Those with nowhere to go are served until the deadline,
+        and then wait in the queue."""
+        slots, patient_until = self._slots, anyio.current_time() + _RESPONSE_PATIENCE
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._move_all, patient_until, on_no_room, tasks.cancel_scope)
+            while anyio.current_time() < deadline():
+                await asyncio.sleep(_POLL)
+            tasks.cancel_scope.cancel()
+        with anyio.move_on_after(_LAST_CALL):
+            await asyncio.gather(*(runtime.hand_over() for runtime in self._held()))
+            while slots.runtimes:
+                await asyncio.sleep(_POLL)
+
+    def _held(self) -> list[Runtime]:
+        return [runtime for runtime in self._slots.runtimes if runtime.tenure.loss is None]
+
+    async def _move_all(
+        self, patient_until: float, on_no_room: Callable[[], None], done: anyio.CancelScope
+    ) -> None:
+        await self._slots.settled()
+        while held := self._held():
+            room = 0
+            with suppress(StaylineError):
+                room = (await self._slots.look()).room
+            if room <= 0:
+                on_no_room()
+            patient = anyio.current_time() < patient_until
+            movable = [runtime for runtime in held if runtime.moves_unnoticed or not patient]
+            moving = movable[: max(min(room, _AT_ONCE), 0)]
+            # A move that is cut short would leave its session stopped but still held.
+            if not any(await asyncio.shield(asyncio.gather(*map(self._move, moving)))):
+                await asyncio.sleep(_POLL)
+        done.cancel()
+
+    async def _move(self, runtime: Runtime) -> bool:
+        if runtime.tenure.loss is not None:
+            return False
+        session_id = runtime.tenure.session_id
+        await runtime.hand_over()
+        with anyio.move_on_after(_CLAIM_PATIENCE), suppress(StaylineError):
+            while (await self._store.lease(session_id)).state == "queued":
+                await asyncio.sleep(0.005)
+            self.moved += 1
+            return True
+        # The room has gone, perhaps because that worker is draining too. Serve it on.
+        await self._slots.claim(session_id)
+        return False

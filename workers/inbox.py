@@ -1,0 +1,67 @@
+"""Commands that wait for their turn. The gateway bounds them: it stops reading at 16 MiB."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+from workers.duplex.commands import Command, Interruption, read_command
+
+_PATIENCE = 0.02
+_MOST_PASSING = 8
+
+
+class Inbox:
+    """An interruption that is kept waiting is offered to `on_stuck`, again and again, so that it
+    stops the model even while the command loop is blocked."""
+
+    def __init__(self) -> None:
+        self.on_stuck: Callable[[int, Interruption], None] = lambda number, event: None
+        self._closed = False
+        self._changed = asyncio.Event()
+        self._commands: deque[Command] = deque()
+        self._interruptions: deque[tuple[int, Interruption]] = deque(maxlen=_MOST_PASSING)
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._commands)
+
+    def deliver(self, first: int, entries: list[str]) -> None:
+        if self._closed:
+            return
+        for number, entry in enumerate(entries, first):
+            command = read_command(number, entry)
+            self._commands.append(command)
+            if isinstance(command.event, Interruption):
+                self._interruptions.append((number, command.event))
+                self._watch()
+        self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def wait(self) -> None:
+        """Wait for a command or a `wake`. One that came since the last wait counts."""
+        await self._changed.wait()
+        self._changed.clear()
+
+    def take(self) -> Command:
+        command = self._commands.popleft()
+        if self._interruptions and self._interruptions[0][0] == command.number:
+            self._interruptions.popleft()
+        return command
+
+    def close(self) -> None:
+        self._closed = True
+        self._commands.clear()
+        self._interruptions.clear()
+        self.wake()
+
+    def _watch(self) -> None:
+        if self._timer is None and self._interruptions:
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE, self._let_pass)
+
+    def _let_pass(self) -> None:
+        self._timer = None
+        for number, event in self._interruptions:
+            self.on_stuck(number, event)
+        self._watch()

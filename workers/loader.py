@@ -1,0 +1,164 @@
+"""Finds an adapter by name, module or file, and builds it from `-o key=value` options."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+import typing
+from collections.abc import Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from stayline import Adapter, Capabilities, StaylineError
+
+BUILT_IN = {
+    "echo": "workers.adapters.echo:Echo",
+    "parrot": "workers.adapters.parrot:Parrot",
+    "voice": "workers.adapters.voice:Voice",
+}
+
+_OURS = ("stayline", "stayline_cli", "broker", "gateway", "workers")
+
+
+def _error(message: str) -> StaylineError:
+    return StaylineError("invalid_adapter", message)
+
+
+def default_model(spec: str) -> str:
+    return spec if spec in BUILT_IN else spec.rpartition(":")[2].lower()
+
+
+def build(spec: str, options: Mapping[str, str]) -> Adapter:
+    kind = _find(spec)
+    arguments = _arguments(kind, options)
+    try:
+        adapter = kind(**arguments)
+    except StaylineError:
+        raise
+    except Exception as error:
+        raise _error(f"Cannot build {kind.__name__}: {describe(error)}") from None
+    if not isinstance(adapter.capabilities, Capabilities):
+        raise _error(f"{kind.__name__}.capabilities must be a stayline.Capabilities")
+    return adapter
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place that raised it."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")
+    ]
+    if isinstance(error, SyntaxError) or len(frames) < 2:
+        return text
+    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+
+
+def _find(spec: str) -> type[Adapter]:
+    place, _, name = BUILT_IN.get(spec, spec).rpartition(":")
+    if not place or not name:
+        raise _error(
+            f"Unknown adapter {spec!r}: use {', '.join(BUILT_IN)}, "
+            "package.module:Class or file.py:Class"
+        )
+    try:
+        if place.endswith(".py"):
+            module = _from_file(Path(place))
+        else:
+            module = importlib.import_module(place) if spec in BUILT_IN else _from_module(place)
+    except StaylineError:
+        raise
+    except Exception as error:
+        raise _error(f"Cannot import {place}: {describe(error)}") from None
+    kind = getattr(module, name, None)
+    if not _is_adapter(kind):
+        found = [n for n, v in vars(module).items() if _is_adapter(v) and v is not Adapter]
+        raise _error(
+            f"{place} has no subclass of stayline.Adapter named {name!r}. "
+            f"It has: {', '.join(found) or 'none'}"
+        )
+    _check_methods(kind)
+    return kind
+
+
+def _is_adapter(kind: object) -> typing.TypeGuard[type[Adapter]]:
+    return isinstance(kind, type) and issubclass(kind, Adapter)
+
+
+def _check_methods(kind: type[Adapter]) -> None:
+    if inspect.isabstract(kind) or inspect.iscoroutinefunction(kind.respond):
+        raise _error(f"{kind.__name__} needs `async def respond`, which must `yield` its chunks")
+    if inspect.isgeneratorfunction(kind.respond):
+        raise _error(f"{kind.__name__}.respond must be `async def`")
+    for name, _ in inspect.getmembers(Adapter, inspect.iscoroutinefunction):
+        if not inspect.iscoroutinefunction(getattr(kind, name)):
+            raise _error(f"{kind.__name__}.{name} must be `async def`, without `yield`")
+
+
+def _from_module(name: str) -> ModuleType:
+    top, here = name.partition(".")[0], str(Path.cwd())
+    if top in _OURS and f"{name}:" not in " ".join(BUILT_IN.values()):
+        raise _error(
+            f"The module name {top!r} collides with one of Stayline's own packages. "
+            "Rename yours, or load it as a file: path/to/file.py:Class"
+        )
+    # Last, so that the user's files cannot stand in for what the worker itself imports.
+    if here not in sys.path:
+        sys.path.append(here)
+    local, module = PathFinder.find_spec(top, [here]), importlib.import_module(top)
+    if local and local.origin and local.origin != getattr(module, "__file__", None):
+        raise _error(
+            f"The module name {top!r} collides with an installed one. "
+            "Rename yours, or load it as a file: path/to/file.py:Class"
+        )
+    return importlib.import_module(name)
+
+
+def _from_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise _error(f"There is no file {path}")
+    # A name of its own, so that the file may be called anything.
+    spec = importlib.util.spec_from_file_location(f"stayline_adapter_{path.stem}", path.resolve())
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def _arguments(kind: type[Adapter], options: Mapping[str, str]) -> dict[str, Any]:
+    parameters = inspect.signature(kind).parameters.values()
+    named = {p.name: p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for key in options:
+        if key not in named and not takes_any:
+            known = f"Its options: {', '.join(named)}" if named else "It takes none"
+            raise _error(f"{kind.__name__} has no option {key!r}. {known}")
+    for key, parameter in named.items():
+        if parameter.default is parameter.empty and key not in options:
+            raise _error(f"{kind.__name__} needs -o {key}=VALUE")
+    try:
+        hints = typing.get_type_hints(kind.__init__)
+    except NameError:
+        hints = {}
+    return {key: _value(key, text, hints.get(key), named.get(key)) for key, text in options.items()}
+
+
+def _value(key: str, text: str, hint: Any, parameter: inspect.Parameter | None) -> Any:
+    if hint is None:
+        default = parameter.default if parameter else None
+        hint = type(default) if isinstance(default, bool | int | float) else str
+    if hint in (str, str | None):
+        return text
+    try:
+        if text[:1] in ("[", "{"):
+            return msgspec.json.decode(text, type=hint)
+        return msgspec.convert(text, hint, strict=False, dec_hook=lambda kind, text: kind(text))
+    except (msgspec.DecodeError, TypeError) as error:
+        wanted = getattr(hint, "__name__", hint)
+        raise _error(f"Option {key} must be {wanted}, not {text!r}: {error}") from None

@@ -1,0 +1,76 @@
+"""Turns a session's events and state into its commits, and decides which are checkpoints."""
+
+from broker.messages import Checkpoint
+from broker.tenure import Standing, Tenure
+from stayline import Capabilities, events
+from workers.checkpoint import Differ, encode
+from workers.dialogue.dialogue import Dialogue
+from workers.dialogue.state import State
+from workers.duplex import settings
+from workers.duplex.commands import Command
+from workers.duplex.renderer import Ending, Renderer, closing_events
+from workers.metrics import RESPONSES
+
+# A takeover replays the appends since the last checkpoint, so these bound its work.
+_CHECKPOINT_COMMANDS = 256
+_CHECKPOINT_BYTES = 256 * 1024
+
+_SESSION_ENDED = Ending("incomplete", "session_ended")
+
+
+class Recorder:
+    def __init__(self, tenure: Tenure, capabilities: Capabilities, stored: State | None) -> None:
+        self._tenure = tenure
+        self._differ = Differ(stored)
+        self._checkpoint_due = False
+        self._commands = self._bytes = 0
+        self.renderer = Renderer(tenure.session_id, tenure.lease.model, capabilities, self._emit)
+        state = stored or State(settings=settings.initial(capabilities))
+        self.dialogue = Dialogue(state, self.renderer, tenure.lease.commands_checkpointed)
+        tenure.standing = self._standing
+
+    def apply(self, command: Command) -> bool:
+        """Returns whether the command calls for a checkpoint."""
+        self.dialogue.apply(command)
+        self._commands += 1
+        self._bytes += command.size
+        due = (
+            not isinstance(command.event, events.InputAppend)
+            or self._commands >= _CHECKPOINT_COMMANDS
+            or self._bytes >= _CHECKPOINT_BYTES
+        )
+        if due:
+            self._commands = self._bytes = 0
+            self.checkpoint_soon()
+        return due
+
+    def checkpoint_soon(self) -> None:
+        self._checkpoint_due = True
+        self._tenure.commit_soon()
+
+    def _emit(self, event: events.ServerEvent) -> None:
+        event.server_event_seq = number = self._tenure.next_number
+        event.event_id = f"evt_{number}"
+        self._tenure.emit(encode(event))
+        # Whatever a client is told must be recoverable. For audio, the position is enough.
+        self._checkpoint_due |= not isinstance(event, events.AudioDelta)
+        if isinstance(event, events.ResponseDone):
+            RESPONSES.labels(event.response.status).inc()
+
+    def _standing(self) -> Standing:
+        checkpoint = self._checkpoint() if self._checkpoint_due else None
+        return Standing(self.dialogue.applied, encode(self.dialogue.state.position), checkpoint)
+
+    def _checkpoint(self) -> Checkpoint:
+        self._checkpoint_due = False
+        state = self.dialogue.state
+        state.ledger.seal(self.dialogue.needed_input())
+        changed, removed = self._differ.since_last(state)
+        checkpoint = Checkpoint(changed=changed, removed=removed, closing_events=[])
+        if "settings" in changed:
+            checkpoint.session = encode(self.renderer.session(state.settings))
+        if state.turn.response is not None:
+            for index, event in enumerate(closing_events(state.turn.response, _SESSION_ENDED)):
+                event.event_id = f"evt_end_{index}"
+                checkpoint.closing_events.append(encode(event))
+        return checkpoint

@@ -1,0 +1,184 @@
+"""Runs the adapter's `respond` for whichever response the dialogue has open."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from broker.tenure import Tenure
+from stayline import (
+    Adapter,
+    Audio,
+    Chunk,
+    InterruptContext,
+    Item,
+    Progress,
+    ResponseContext,
+    Session,
+    StaylineError,
+)
+from workers.dialogue.dialogue import Dialogue
+from workers.dialogue.state import OpenResponse
+from workers.duplex.renderer import Ending
+from workers.steps import Step, Steps, failure
+
+MOST_UNACKNOWLEDGED = 8 * 2**20
+CANCEL_PATIENCE = 2.0
+
+
+@dataclass(eq=False)
+class Request:
+    """One call of `respond`. It is only reserved until the one before it has wound down."""
+
+    response: OpenResponse
+    id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
+    submitted: bool = False
+
+
+class Responder:
+    def __init__(
+        self,
+        adapter: Adapter,
+        steps: Steps,
+        tenure: Tenure,
+        dialogue: Dialogue,
+        session: Session,
+        wake_commands: Callable[[], None],
+    ) -> None:
+        self.unfinished: dict[Request, asyncio.Task[None]] = {}
+        self._adapter = adapter
+        self._steps = steps
+        self._tenure = tenure
+        self._dialogue = dialogue
+        self._session = session
+        self._wake_commands = wake_commands
+        self._current: Request | None = None
+        self._winding_down: asyncio.Task[None] | None = None
+        self._input_changed = asyncio.Event()
+        self._halted = False
+
+    def follow(self) -> None:
+        """Stop and start requests to match the dialogue. Call it after each change there."""
+        self._input_changed.set()
+        response = self._dialogue.state.turn.response
+        if self._current is not None and self._current.response is not response:
+            self._interrupt(self._current)
+        if self._current is None and response is not None and not self._halted:
+            self._current = request = Request(response)
+            self.unfinished[request] = task = asyncio.create_task(self._run(request))
+            task.add_done_callback(lambda _: self.unfinished.pop(request))
+            # A proactive response lasts as long as the caller talks, so it is no sign of work.
+            if not self._adapter.capabilities.proactive:
+                self._tenure.begin_operation(request.id)
+
+    def halt(self) -> list[asyncio.Task[None]]:
+        """Stop for good, leaving the response open. Returns the tasks that are still ending."""
+        self._halted = True
+        tasks = [self._winding_down] if self._winding_down else []
+        if self._current is not None:
+            tasks.append(self.unfinished[self._current])
+            self._steps.stop(tasks[-1])
+            self._release(self._current)
+        return tasks
+
+    def _release(self, request: Request) -> None:
+        self._current = None
+        self._input_changed.set()
+        if not self._adapter.capabilities.proactive:
+            self._tenure.end_operation(request.id)
+
+    def _interrupt(self, request: Request) -> None:
+        self._release(request)
+        task = self.unfinished[request]
+        if request.submitted:
+            telling = asyncio.create_task(self._tell_of_interrupt(request))
+            self._winding_down = asyncio.create_task(self._wind_down(telling, task))
+        else:
+            task.cancel()
+
+    async def _wind_down(self, telling: asyncio.Task[None], task: asyncio.Task[None]) -> None:
+        self._steps.stop(task)
+        await asyncio.wait([telling, task], timeout=CANCEL_PATIENCE)
+        self._steps.stop(telling)
+
+    async def _tell_of_interrupt(self, request: Request) -> None:
+        context = InterruptContext(
+            session=self._session,
+            response_id=request.response.id,
+            request_id=request.id,
+            reason=request.response.end_reason or "",
+        )
+        # The response is over, so a failure here is only the operator's concern, and is logged.
+        with suppress(StaylineError):
+            await self._steps.call(self._adapter.on_interrupt, context)
+
+    async def _run(self, request: Request) -> None:
+        if self._winding_down is not None:
+            await asyncio.wait([self._winding_down])
+        request.submitted = True
+        step, outcome = self._steps.step("respond", self._session.id), None
+        try:
+            await self._relay(request, step)
+        except (Exception, asyncio.CancelledError) as error:
+            if self._current is not request:
+                return
+            outcome = failure(error, step)
+            if not isinstance(outcome, StaylineError):
+                outcome = StaylineError("engine_error", "The model cancelled its own response")
+        if self._current is request:
+            self._release(request)
+            if isinstance(outcome, StaylineError):
+                self._dialogue.speaking.fail(outcome)
+            else:
+                self._dialogue.speaking.finish(Ending("completed"))
+            self._wake_commands()
+
+    async def _relay(self, request: Request, step: Step) -> None:
+        chunks = self._adapter.respond(self._context(request, step))
+        try:
+            while self._current is request:
+                with step:
+                    chunk = await anext(chunks)
+                if self._current is request:
+                    self._dialogue.speaking.add(request.response, chunk)
+                    await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
+        except StopAsyncIteration:
+            pass
+        finally:
+            with step:
+                await _close(chunks)
+
+    def _context(self, request: Request, step: Step) -> ResponseContext:
+        response, instructions = request.response, request.response.instructions
+        return ResponseContext(
+            session=self._session,
+            response_id=response.id,
+            request_id=request.id,
+            history=self._dialogue.conversation.before(response.item_id),
+            instructions=self._session.settings.instructions
+            if instructions is None
+            else instructions,
+            modalities=response.modalities,
+            progress=self._dialogue.speaking.progress or Progress(),
+            input=self._live_input(request, step),
+        )
+
+    async def _live_input(self, request: Request, step: Step) -> AsyncIterator[Audio | Item]:
+        hearing, turn = self._dialogue.hearing, self._dialogue.state.turn
+        while self._current is request and self._adapter.capabilities.proactive:
+            if hearing.live_is_full:
+                self._wake_commands()
+            if (input := hearing.take_live()) is not None:
+                yield input
+            elif turn.closing:
+                return
+            else:
+                self._input_changed.clear()
+                with step.paused():
+                    await self._input_changed.wait()
+
+
+async def _close(chunks: AsyncIterator[Chunk]) -> None:
+    if (close := getattr(chunks, "aclose", None)) is not None:
+        await close()

@@ -1,0 +1,127 @@
+"""One session's stay on this worker, from its claim until its slot is free again."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+
+from broker import Loss
+from broker.link import Backoff
+from broker.tenure import Tenure
+from stayline import Adapter, StaylineError
+from workers import checkpoint
+from workers.command_loop import CommandLoop
+from workers.dialogue.state import State
+from workers.inbox import Inbox
+from workers.recorder import Recorder
+from workers.responder import CANCEL_PATIENCE
+from workers.steps import Steps
+
+_SETTLE_PATIENCE = 0.5
+_SNAPSHOT_PATIENCE = 5.0
+
+
+class Runtime:
+    """Adapter code runs in plain tasks: a task group could not leave one that ignores its cancel."""
+
+    def __init__(self, adapter: Adapter, steps: Steps, tenure: Tenure) -> None:
+        self.tenure = tenure
+        self._adapter = adapter
+        self._steps = steps
+        self._inbox = Inbox()
+        self._loop: CommandLoop | None = None
+        self._lost: asyncio.Future[Loss] = asyncio.get_running_loop().create_future()
+        self._log = structlog.get_logger().bind(session=tenure.session_id, term=tenure.fence.number)
+        # Later reads of the lease may show this term's own commits.
+        self._task = asyncio.create_task(self._serve(replay_through=tenure.lease.commands_applied))
+        self._snapshotting: asyncio.Task[None] | None = None
+        tenure.listen(self._inbox.deliver, self._on_loss)
+
+    @property
+    def moves_unnoticed(self) -> bool:
+        """Whether another worker could take over now without cutting a response short."""
+        return (
+            self._loop is None
+            or self._loop.dialogue.state.turn.response is None
+            or self._adapter.capabilities.continues_responses
+        )
+
+    async def run(self) -> None:
+        """Returns once the session has left this worker and the adapter has freed its state."""
+        try:
+            loss = await asyncio.shield(self._lost)
+        finally:
+            requests = list(self._loop.responder.unfinished) if self._loop else []
+            ending = [*self._halt(), self._task, *filter(None, [self._snapshotting])]
+            for task in filter(None, (self._task, self._snapshotting)):
+                self._steps.stop(task)
+        reason = "moved" if loss.kind in ("replaced", "dropped") else loss.reason
+        self._log.info("session left", reason=reason)
+        if self._loop is not None:
+            farewell = self._loop.guest.farewell(reason, self.tenure.lease, requests)
+            await asyncio.wait(ending, timeout=CANCEL_PATIENCE)
+            await self._loop.guest.leave(farewell)
+
+    async def hand_over(self, *, snapshot: bool = True, hung: bool = False) -> None:
+        """Stop, store a fresh checkpoint, and put the session at the head of its queue."""
+        ending, loop = self._halt(), self._loop
+        if snapshot and loop is not None and loop.takes_snapshots:
+            _, busy = await asyncio.wait([self._task, *ending], timeout=_SETTLE_PATIENCE)
+            # An adapter that is still at work keeps its last snapshot and the input since then.
+            if not busy and self.tenure.loss is None:
+                self._snapshotting = asyncio.create_task(loop.guest.take_snapshot("drain"))
+                await asyncio.wait([self._snapshotting], timeout=_SNAPSHOT_PATIENCE)
+        self._steps.stop(self._task)
+        if loop is not None and loop.dialogue.applied:
+            loop.recorder.checkpoint_soon()
+        await self.tenure.flush()
+        with suppress(StaylineError):
+            await (self.tenure.give_up_as_hung() if hung else self.tenure.let_go())
+
+    def _on_loss(self, loss: Loss) -> None:
+        self._inbox.close()
+        self._lost.set_result(loss)
+
+    def _halt(self) -> list[asyncio.Task[None]]:
+        if self._loop is None:
+            self._steps.stop(self._task)
+            return []
+        self._loop.stop()
+        return self._loop.responder.halt()
+
+    async def _serve(self, replay_through: int) -> None:
+        try:
+            recorder = Recorder(self.tenure, self._adapter.capabilities, await self._stored_state())
+            self._loop = CommandLoop(self._adapter, self._steps, self.tenure, recorder, self._inbox)
+            reason = await self._loop.run(replay_through)
+        except StaylineError as error:
+            reason = error.code
+            if self._loop is not None:
+                self._loop.recorder.renderer.error(error)
+        except Exception:
+            self._log.exception("session runtime failed")
+            reason = "internal_error"
+        if reason is not None:
+            await self._end(reason)
+
+    async def _stored_state(self) -> State | None:
+        lease, backoff = self.tenure.lease, Backoff()
+        while lease.commands_checkpointed:
+            try:
+                return checkpoint.restore(lease, await self.tenure.load_checkpoint())
+            except (KeyError, ValueError) as error:
+                self._log.error("checkpoint is unreadable", cause=type(error).__name__)
+                raise StaylineError("state_lost", "The checkpoint cannot be read") from None
+            except StaylineError as error:
+                if not error.retryable:
+                    raise
+            await backoff.wait()
+        return None
+
+    async def _end(self, reason: str) -> None:
+        await self.tenure.flush()
+        backoff = Backoff()
+        while self.tenure.loss is None:
+            with suppress(StaylineError):
+                return await self.tenure.end(reason)
+            await backoff.wait()

@@ -1,0 +1,108 @@
+"""Pulls sessions from the model's queue while this worker has slots, and runs them."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import structlog
+from anyio.abc import TaskGroup
+
+from broker import Broker
+from broker.link import Backoff
+from broker.model_queue import ModelQueue, Offer
+from stayline import Adapter, StaylineError
+from workers.metrics import CLAIMS, SESSIONS, SLOTS
+from workers.runtime import Runtime
+from workers.steps import Steps
+
+_log = structlog.get_logger()
+
+
+class Slots:
+    """A slot is taken from the claim until the adapter has freed the session's state."""
+
+    def __init__(
+        self, broker: Broker, adapter: Adapter, steps: Steps, tasks: TaskGroup, count: int
+    ) -> None:
+        assert broker.queue is not None, "only a worker has slots"
+        self.runtimes: list[Runtime] = []
+        self.queue: ModelQueue = broker.queue
+        self._broker = broker
+        self._adapter = adapter
+        self._steps = steps
+        self._tasks = tasks
+        self._count = count
+        self._open = False
+        self._claiming = asyncio.Lock()
+        self._probation: dict[Runtime, float] = {}
+        SLOTS.set(count)
+
+    def set_open(self, is_open: bool) -> None:
+        self._open = is_open
+        self.queue.ring()
+
+    async def look(self) -> Offer:
+        """Tell the other workers how loaded this one is, and see what waits."""
+        return await self.queue.look(len(self.runtimes), self._count if self._open else 0)
+
+    async def settled(self) -> None:
+        """Wait for the claims that were under way when the slots closed."""
+        async with self._claiming:
+            pass
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            try:
+                async with self._claiming:
+                    offer = await self.look()
+                    picks = await self._pick(offer)
+                    await asyncio.gather(*map(self.claim, picks))
+            except StaylineError as error:
+                _log.warning("cannot claim", cause=error.message)
+                await backoff.wait()
+                continue
+            backoff = Backoff()
+            if not picks:
+                has_room = self._open and len(self.runtimes) < self._count
+                await self.queue.wait(briefly=has_room and offer.waiting > 0)
+
+    async def _pick(self, offer: Offer) -> list[str]:
+        """Suspects go one to a worker, so that a crash names its cause. Only those that have used
+        up half of their time to wait may share one."""
+        now = time.monotonic()
+        self._probation = {runtime: end for runtime, end in self._probation.items() if end > now}
+        free = self._count - len(self.runtimes) if self._open else 0
+        suspects = offer.overdue_suspects or ([] if self._probation else offer.suspects[:1])
+        suspects = suspects[:free]
+        if self._broker.member.suspects != (count := len(self._probation) + len(suspects)):
+            # Redis must know before a suspect runs, since that may be the end of this process.
+            self._broker.member.suspects = count
+            await self._broker.announce()
+        return [*suspects, *offer.sessions][:free]
+
+    async def claim(self, session_id: str) -> bool:
+        tenure = None
+        with suppress(StaylineError):
+            tenure = await self.queue.claim(session_id)
+        if tenure is None:
+            return False
+        lease = tenure.lease
+        CLAIMS.labels("new" if lease.term == 1 else "takeover").inc()
+        _log.info("session claimed", session=session_id, term=lease.term)
+        runtime = Runtime(self._adapter, self._steps, tenure)
+        if lease.probation_ms:
+            self._probation[runtime] = time.monotonic() + lease.probation_ms / 1000
+        self.runtimes.append(runtime)
+        SESSIONS.inc()
+        self._tasks.start_soon(self._run, runtime)
+        return True
+
+    async def _run(self, runtime: Runtime) -> None:
+        try:
+            await runtime.run()
+        finally:
+            self.runtimes.remove(runtime)
+            self._probation.pop(runtime, None)
+            SESSIONS.dec()
+            self.queue.ring()

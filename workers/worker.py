@@ -1,0 +1,165 @@
+"""A worker's life: serving, asleep, hung or draining."""
+
+import asyncio
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+from msgspec import Struct
+
+from broker import Broker
+from broker.fleet import Ack, Order, State
+from stayline import Adapter, LoadContext
+from workers.handing_over import HandOver
+from workers.slots import Slots
+from workers.steps import Steps
+
+_log = structlog.get_logger()
+
+
+class WorkerSettings(Struct, frozen=True, kw_only=True):
+    model: str
+    slots: int = 8
+    step_timeout: float = 60
+    drain_timeout: float = 25
+
+    @property
+    def load_context(self) -> LoadContext:
+        return LoadContext(model=self.model, slots=self.slots)
+
+
+class Worker:
+    """Serves an adapter that has been loaded. Its tasks run in the group that it is given."""
+
+    def __init__(
+        self, broker: Broker, adapter: Adapter, settings: WorkerSettings, tasks: TaskGroup
+    ) -> None:
+        self.drained = asyncio.Event()
+        self._broker = broker
+        self._adapter = adapter
+        self._settings = settings
+        self._tasks = tasks
+        self._steps = Steps(settings.step_timeout)
+        self._slots = Slots(broker, adapter, self._steps, tasks, settings.slots)
+        self._state: State = "serving"
+        self._hung = False
+        self._asleep = False
+        self._drain_deadline: float | None = None
+        self._drain_report: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._falling_asleep = anyio.CancelScope()
+        self._sleep_or_wake = asyncio.Lock()
+        self._enter("serving")
+        broker.orders.obey = self._obey
+        tasks.start_soon(self._slots.run)
+        tasks.start_soon(self._steps.watch, self._on_overdue_change)
+
+    @property
+    def healthy(self) -> bool:
+        return not self._hung
+
+    @property
+    def state(self) -> State:
+        return "hung" if self._hung and self._state == "serving" else self._state
+
+    def _enter(self, state: State) -> None:
+        if self._state != "draining":
+            self._state = state
+        self._slots.set_open(self.state == "serving")
+        self._broker.set_state(self.state)
+
+    async def _obey(self, order: Order) -> Ack:
+        if order.action == "drain":
+            self.drain()
+            return Ack(ok=True, detail=await asyncio.shield(self._drain_report))
+        if order.action not in ("sleep", "wake"):
+            return Ack(ok=False, detail=f"does not know the order {order.action!r}")
+        if order.action == "wake":
+            self._falling_asleep.cancel()
+        async with self._sleep_or_wake:
+            if self._state == "draining":
+                return Ack(ok=False, detail="is draining")
+            try:
+                return await (self._sleep() if order.action == "sleep" else self._wake())
+            except Exception as error:
+                _log.exception("adapter failed", step=order.action)
+                return Ack(ok=False, detail=f"the adapter raised {error!r}")
+
+    # Draining
+
+    def drain(self, timeout: float | None = None) -> None:
+        """Hand every session over, then set `drained`. A later call can only hasten that."""
+        deadline = anyio.current_time() + (
+            self._settings.drain_timeout if timeout is None else timeout
+        )
+        if self._drain_deadline is None:
+            _log.info("draining", sessions=len(self._slots.runtimes))
+            self._falling_asleep.cancel()
+            self._enter("draining")
+            self._tasks.start_soon(self._drain)
+        self._drain_deadline = min(deadline, self._drain_deadline or deadline)
+
+    async def _drain(self) -> None:
+        hand_over = HandOver(self._slots, self._broker.store)
+
+        def report(outcome: str) -> None:
+            if not self._drain_report.done():
+                self._drain_report.set_result(f"moved {hand_over.moved} session(s); {outcome}")
+
+        await hand_over.run(
+            lambda: self._drain_deadline or 0,
+            lambda: report("no worker has room for the rest, so it serves them until its deadline"),
+        )
+        report("exiting")
+        self.drained.set()
+
+    # Sleeping
+
+    async def _sleep(self) -> Ack:
+        if self._asleep:
+            return Ack(ok=True, detail="was asleep", freed_bytes=0)
+        self._enter("falling_asleep")
+        hand_over = HandOver(self._slots, self._broker.store)
+        deadline = anyio.current_time() + self._settings.drain_timeout
+        with anyio.CancelScope() as self._falling_asleep:
+            await hand_over.run(lambda: deadline, lambda: None)
+        if self._falling_asleep.cancelled_caught:
+            return Ack(ok=False, detail="was told to wake or drain before it slept")
+        # If the adapter fails halfway, only `wake` can say that it is fit to serve.
+        self._asleep = True
+        self._enter("asleep")
+        freed = int(await self._adapter.sleep(self._settings.load_context) or 0)
+        _log.info("asleep", freed_bytes=freed)
+        detail = f"moved {hand_over.moved} session(s); freed {freed} bytes"
+        return Ack(ok=True, detail=detail, freed_bytes=freed)
+
+    async def _wake(self) -> Ack:
+        was_asleep = self._asleep
+        if was_asleep:
+            await self._adapter.wake(self._settings.load_context)
+            self._asleep = False
+            _log.info("awake")
+        self._enter("serving")
+        return Ack(ok=True, detail="is serving" if was_asleep else "was awake")
+
+    # Hanging
+
+    def _on_overdue_change(self) -> None:
+        overdue = self._steps.overdue
+        if self._hung != bool(overdue):
+            self._hung = bool(overdue)
+            self._enter(self._state)
+            if overdue:
+                step = overdue[0]
+                _log.error("step is past its deadline", session=step.session_id, step=step.name)
+                self._tasks.start_soon(self._give_up, step.session_id)
+            else:
+                _log.info("overdue steps have returned")
+
+    async def _give_up(self, culprit: str) -> None:
+        await self._slots.settled()
+        await asyncio.gather(
+            *(
+                runtime.hand_over(snapshot=False, hung=runtime.tenure.session_id == culprit)
+                for runtime in self._slots.runtimes
+            )
+        )
