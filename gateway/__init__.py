@@ -1,0 +1,1 @@
+"""The edge: WebSockets in, the broker out. It holds nothing that a resume needs."""

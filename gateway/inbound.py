@@ -1,0 +1,151 @@
+"""Reads one attached socket: answers what is the gateway's, and appends the rest to the log."""
+
+import asyncio
+from contextlib import suppress
+
+import anyio
+from aiohttp import WSMsgType
+
+from broker import Attachment
+from broker.lease import Activity
+from gateway.envelope import Envelope, InputNumbers, Rejected, peek
+from gateway.metrics import EVENTS_RECEIVED
+from gateway.outbox import Outbox
+from gateway.receipts import Receipts
+from gateway.socket import Socket, binary_frame, error_event
+from stayline import StaylineError, events
+
+MAX_BACKLOG = 16 * 2**20
+
+_FOR_THE_GATEWAY = frozenset({"session.event_ack", "session.heartbeat", "session.resume"})
+_CLOSES = frozenset({"session.close", "close", "close_session"})
+_ACTIVITIES: dict[str, Activity] = {
+    "input_audio_buffer.append": "append",
+    "playback.ack": "playback_ack",
+    "audio.playback_ack": "playback_ack",
+}
+_STALL_TICK = 0.5
+
+
+class Inbound:
+    def __init__(
+        self,
+        socket: Socket,
+        attachment: Attachment,
+        outbox: Outbox,
+        receipts: Receipts,
+        backpressure_timeout: float,
+    ) -> None:
+        self._socket = socket
+        self._attachment = attachment
+        self._outbox = outbox
+        self._receipts = receipts
+        self._backpressure_timeout = backpressure_timeout
+        self._numbers = InputNumbers(attachment.lease.client_seq)
+        self._stored = attachment.lease.client_seq
+        self._old_token_holds = attachment.lease.generation > 1
+        attachment.on_stored = self._on_stored
+
+    @property
+    def numbered(self) -> bool:
+        return self._stored > 0
+
+    async def run(self) -> None:
+        """Returns when the socket has closed."""
+        async for message in self._socket:
+            if message.type is WSMsgType.TEXT:
+                await self.handle(message.data)
+            elif message.type is WSMsgType.PONG:
+                self._receipts.on_pong(bytes(message.data))
+            elif message.type is WSMsgType.PING:
+                self._outbox.control(WSMsgType.PONG, bytes(message.data))
+            elif message.type is WSMsgType.BINARY:
+                self._outbox.reply(error_event(binary_frame()))
+            if self._attachment.may_be_over(MAX_BACKLOG):
+                await self._stall()
+            if self._outbox.full:
+                await self._outbox.wait_for_room()
+
+    async def handle(self, text: str) -> None:
+        EVENTS_RECEIVED.inc()
+        if self._old_token_holds:
+            await self._touch("attach")
+        try:
+            envelope = peek(text)
+        except Rejected as rejected:
+            return self._reject(rejected)
+        try:
+            if envelope.type in _FOR_THE_GATEWAY:
+                await self._answer(events.decode_client_event(text))
+            elif self._is_new(envelope):
+                self._attachment.append(
+                    text,
+                    client_seq=envelope.client_event_seq or 0,
+                    activity=_ACTIVITIES.get(envelope.type, "signal"),
+                    close_reason=_close_reason(text) if envelope.type in _CLOSES else None,
+                )
+        except StaylineError as error:
+            self._outbox.reply(error_event(error, envelope.event_id))
+
+    def _is_new(self, envelope: Envelope) -> bool:
+        if envelope.client_event_seq is None or self._numbers.admit(envelope.client_event_seq):
+            return True
+        # Whoever repeats an event is waiting for its ack.
+        self._outbox.acknowledge_input(self._stored)
+        return False
+
+    def _on_stored(self, number: int) -> None:
+        self._stored = number
+        self._outbox.acknowledge_input(number)
+
+    def _reject(self, rejected: Rejected) -> None:
+        number = rejected.envelope.client_event_seq
+        with suppress(StaylineError):
+            if number is not None and self._numbers.admit(number):
+                self._attachment.append(None, client_seq=number)
+        self._outbox.reply(error_event(rejected.error, rejected.envelope.event_id))
+
+    async def _answer(self, event: events.ClientEvent) -> None:
+        if isinstance(event, events.EventAck):
+            self._receipts.on_ack(event.server_event_seq)
+            self._attachment.acknowledge(self._receipts.received)
+        elif isinstance(event, events.SessionHeartbeat):
+            await self._touch("heartbeat")
+            self._outbox.reply(events.HeartbeatAck(session_id=self._attachment.session_id))
+        else:
+            raise StaylineError(
+                "unsupported_session_resume", "session.resume must be a socket's first message"
+            )
+
+    async def _touch(self, activity: Activity) -> None:
+        with suppress(StaylineError):
+            await self._attachment.touch(activity)
+            self._old_token_holds = False
+
+    async def _stall(self) -> None:
+        """Stop reading until the worker has caught up, and end the session if it never does."""
+        attachment, stalled = self._attachment, 0.0
+        while attachment.may_be_over(MAX_BACKLOG) and attachment.loss is None:
+            lease_before = attachment.lease
+            with anyio.move_on_after(_STALL_TICK):
+                return await attachment.wait_under(MAX_BACKLOG)
+            # Neither side's pings are being answered, through no fault of the client's.
+            self._receipts.heard()
+            self._outbox.control(WSMsgType.PONG, b"")
+            redis_answered = attachment.lease is not lease_before
+            if redis_answered and attachment.lease.worker is not None:
+                stalled += _STALL_TICK
+            if stalled >= self._backpressure_timeout:
+                with suppress(StaylineError):
+                    await attachment.end("input_backpressure")
+        # The session is over: read no more, and let its last events be written.
+        if attachment.loss is not None:
+            await asyncio.Event().wait()
+
+
+def _close_reason(text: str) -> str | None:
+    """A malformed close is no close. The worker says what is wrong with it."""
+    with suppress(StaylineError):
+        if isinstance(event := events.decode_client_event(text), events.SessionClose):
+            return event.reason or "client_close"
+    return None

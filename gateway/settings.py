@@ -1,0 +1,15 @@
+"""How a gateway treats its sessions."""
+
+from msgspec import Struct
+
+from broker import Timeouts
+
+
+class GatewaySettings(Struct, frozen=True, kw_only=True):
+    timeouts: Timeouts = Timeouts()
+    default_model: str | None = None
+    queue_limit: int = 1024
+    drain_timeout: float = 25
+    ping_interval: float = 5
+    backpressure_timeout: float = 30
+    handshake_timeout: float = 10

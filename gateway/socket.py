@@ -1,0 +1,63 @@
+"""A client's WebSocket."""
+
+import secrets
+from contextlib import suppress
+
+import anyio
+import msgspec
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from gateway.envelope import too_large
+from stayline import StaylineError, events
+
+# Up to here an event that is too large can be read, refused and survived.
+_LARGEST_FRAME = 2 * events.MAX_EVENT_BYTES
+_GOODBYE_TIMEOUT = 2.0
+
+
+def render(event: events.ServerEvent) -> bytes:
+    """Encode an event of the gateway's own. Logged events come rendered from the worker."""
+    event.event_id = f"evt_{secrets.token_hex(8)}"
+    return msgspec.json.encode(event)
+
+
+def error_event(error: StaylineError, event_id: str | None = None) -> events.Error:
+    return events.Error(error=error.to_info(event_id and event_id[:128]))
+
+
+def binary_frame() -> StaylineError:
+    return StaylineError("bad_event", "Binary frames are not supported: send JSON in text frames")
+
+
+class Socket(web.WebSocketResponse):
+    def __init__(self) -> None:
+        # Pongs are receipts, so they must reach us. Audio does not repay compression.
+        # A client's close is answered only once its input is stored, or a resume could overtake it.
+        super().__init__(
+            autoping=False, autoclose=False, compress=False, max_msg_size=_LARGEST_FRAME
+        )
+
+    async def send_event(self, event: events.ServerEvent) -> None:
+        await self.send_frame(render(event), WSMsgType.TEXT)
+
+    async def close(
+        self, *, code: int = WSCloseCode.OK, message: bytes = b"", drain: bool = True
+    ) -> bool:
+        # aiohttp closes by itself at a frame that it will not read, without saying why.
+        if code == WSCloseCode.MESSAGE_TOO_BIG and not self.closed:
+            message = b"event_too_large"
+            with suppress(ConnectionError):
+                await self.send_event(error_event(too_large()))
+        return await super().close(code=code, message=message, drain=drain)
+
+    async def goodbye(
+        self, code: int, reason: str, last_word: events.ServerEvent | None = None
+    ) -> None:
+        """Close in good order, if the peer cooperates soon."""
+        with anyio.move_on_after(_GOODBYE_TIMEOUT, shield=True), suppress(ConnectionError):
+            if last_word is not None and not self.closed:
+                await self.send_event(last_word)
+            # A close frame holds at most 123 bytes of whole characters.
+            await self.close(
+                code=code, message=reason.encode()[:123].decode(errors="ignore").encode()
+            )
