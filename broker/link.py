@@ -98,7 +98,7 @@ class Link:
         try:
             async with asyncio.timeout(allowed):
                 if not connection.is_connected:
-                    await connection.connect()
+                    await connection.connect()  # type: ignore[no-untyped-call]
                 await connection.send_packed_command(packed, check_health=False)
                 for _ in commands:
                     try:

@@ -1,6 +1,7 @@
 """Follows one session's log: from the feed while that is in step, else from the log itself."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from broker.lease import Lease
 from broker.link import Backoff
@@ -11,7 +12,7 @@ from stayline import StaylineError
 Deliver = Callable[[int, list[str]], None]
 """Takes the number of the first entry, and entries that follow one another from there."""
 
-Spawn = Callable[[Callable[[], Awaitable[None]]], object]
+Spawn = Callable[[Callable[[], Coroutine[Any, Any, None]]], object]
 
 
 class LogReader:

@@ -9,7 +9,7 @@ from importlib.resources import files
 import msgspec
 from redis.exceptions import NoScriptError
 
-from broker.link import Caller
+from broker.link import Caller, Command
 from broker.messages import Reply
 from stayline import StaylineError
 
@@ -44,7 +44,7 @@ async def run_script(
     link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct
 ) -> Reply:
     source, sha = _load(name)
-    rest = (len(keys), *keys, *map(_encode, messages))
+    rest: Command = (len(keys), *keys, *map(_encode, messages))
     try:
         packed = await link.call(("EVALSHA", sha, *rest))
     except NoScriptError:

@@ -14,13 +14,14 @@ from typing import Any
 
 import msgspec
 
-from stayline import Adapter, Capabilities, StaylineError
+from stayline import Adapter, Capabilities, LoadContext, StaylineError
 
 BUILT_IN = {
     "echo": "workers.adapters.echo:Echo",
     "parrot": "workers.adapters.parrot:Parrot",
     "voice": "workers.adapters.voice:Voice",
 }
+CHOICES = f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
 
 _OURS = ("stayline", "stayline_cli", "broker", "gateway", "workers")
 
@@ -47,6 +48,15 @@ def build(spec: str, options: Mapping[str, str]) -> Adapter:
     return adapter
 
 
+async def load(adapter: Adapter, context: LoadContext) -> None:
+    try:
+        await adapter.load(context)
+    except StaylineError:
+        raise
+    except Exception as error:
+        raise _error(f"Cannot load {type(adapter).__name__}: {describe(error)}") from None
+
+
 def describe(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place that raised it."""
     text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
@@ -61,10 +71,7 @@ def describe(error: BaseException) -> str:
 def _find(spec: str) -> type[Adapter]:
     place, _, name = BUILT_IN.get(spec, spec).rpartition(":")
     if not place or not name:
-        raise _error(
-            f"Unknown adapter {spec!r}: use {', '.join(BUILT_IN)}, "
-            "package.module:Class or file.py:Class"
-        )
+        raise _error(f"Unknown adapter {spec!r}: use {CHOICES}")
     try:
         if place.endswith(".py"):
             module = _from_file(Path(place))

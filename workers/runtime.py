@@ -22,7 +22,7 @@ _SNAPSHOT_PATIENCE = 5.0
 
 
 class Runtime:
-    """Adapter code runs in plain tasks: a task group could not leave one that ignores its cancel."""
+    """Adapter code runs in plain tasks: a task group could not leave one that will not end."""
 
     def __init__(self, adapter: Adapter, steps: Steps, tenure: Tenure) -> None:
         self.tenure = tenure

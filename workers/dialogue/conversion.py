@@ -63,7 +63,8 @@ def _decode(audio: Audio) -> _Samples:
     if audio.format.encoding == "pcm16":
         return np.frombuffer(audio.data, "<i2").astype(np.float32) / np.float32(_FULL_SCALE)
     # One NaN would spread through the resampler's filter.
-    return np.clip(np.nan_to_num(np.frombuffer(audio.data, "<f4")), -1, 1)
+    samples: _Samples = np.nan_to_num(np.frombuffer(audio.data, "<f4")).clip(-1, 1)
+    return samples
 
 
 def _encode(samples: _Samples, target: AudioFormat) -> bytes:

@@ -42,7 +42,7 @@ class Hearing:
         if not self._proactive and (size > _BUFFER_BYTES or seconds > _BUFFER_SECONDS):
             raise StaylineError(
                 "input_audio_buffer_full",
-                f"The input buffer holds at most {_BUFFER_SECONDS} s and 32 MiB: commit or clear it",
+                f"The buffer holds at most {_BUFFER_SECONDS} s and 32 MiB: commit or clear it",
             )
         turn.buffer_bytes, turn.buffer_seconds = size, seconds
         self._add(Part(turn.parts + 1, audio=audio))

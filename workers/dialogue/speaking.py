@@ -65,7 +65,7 @@ class Speaking:
 
     def add(self, response: OpenResponse, chunk: Chunk) -> None:
         """Raises, having changed nothing, at a chunk that cannot be sent."""
-        _check(chunk)
+        check_chunk(chunk)
         self._hearing.settle()
         if isinstance(chunk, InputTranscript):
             self._transcribed(chunk)
@@ -140,7 +140,7 @@ class Speaking:
             )
 
 
-def _check(chunk: object) -> None:
+def check_chunk(chunk: object) -> None:
     """Types are not enforced on an adapter, and a bad chunk must fail only its own response."""
     if isinstance(chunk, Audio):
         if not isinstance(chunk.data, bytes):

@@ -37,7 +37,7 @@ def updated(current: Settings, asked: events.SessionConfig, capabilities: Capabi
         )
     audio = asked.audio or events.AudioConfig()
     input_rate = _rate(audio.input, asked.sample_rate_hz)
-    changes = {
+    changes: dict[str, object] = {
         "instructions": asked.instructions,
         "voice": asked.voice,
         "temperature": asked.temperature,

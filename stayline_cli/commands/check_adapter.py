@@ -1,0 +1,38 @@
+"""`stayline check-adapter`."""
+
+import click
+import uvloop
+
+from stayline import Audio, LoadContext
+from stayline_cli.flags import Seconds, adapter_options, flag
+from stayline_cli.recording import SENTENCE, read_recording
+from stayline_cli.running import exit_at_once
+from stayline_cli.terminal import say
+from workers import loader
+from workers.conformance.checks import Checks
+
+_SECONDS_OF_SPEECH = 1.0
+
+
+@click.command("check-adapter")
+@click.argument("spec", metavar="ADAPTER")
+@adapter_options
+@flag("--timeout", type=Seconds(), default=120, help="For each check.")
+def check_adapter(spec: str, options: dict[str, str], timeout: float) -> None:
+    """Check that an adapter responds, cancels, moves and closes as it must."""
+    # Not `uvloop.run`, which would wait for a response that ignores its cancellation.
+    passed = uvloop.new_event_loop().run_until_complete(_check(spec, options, timeout))
+    exit_at_once(0 if passed else 1)
+
+
+async def _check(spec: str, options: dict[str, str], timeout: float) -> bool:
+    adapter = loader.build(spec, options)
+    context = LoadContext(model=loader.default_model(spec), slots=2)
+    await loader.load(adapter, context)
+    sentence = read_recording(SENTENCE)
+    speech = Audio(sentence.frames(_SECONDS_OF_SPEECH)[0], sentence.format)
+    passed = True
+    async for finding in Checks(adapter, context, speech, timeout).run():
+        say(f"{'ok' if finding.ok else 'FAILED':6}  {finding.check:10}  {finding.detail}")
+        passed &= finding.ok
+    return passed

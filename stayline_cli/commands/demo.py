@@ -1,0 +1,121 @@
+"""`stayline demo`."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from pathlib import Path
+
+import click
+
+from broker import Store, open_store
+from broker.keys import process_name
+from broker.lease import Counter
+from stayline import Audio, Call, StaylineError, connect, events
+from stayline_cli.flags import flag, own_redis_flag, prefix_flag
+from stayline_cli.local.stack import LocalStack, local_stack
+from stayline_cli.recording import SENTENCE, check_writable, read_recording, write_recording
+from stayline_cli.running import asynchronous
+from stayline_cli.terminal import say
+
+_PATIENCE = 20.0
+
+
+@click.command()
+@flag("--out", type=click.Path(path_type=Path), default="stayline-demo.wav", help="For the reply.")
+@own_redis_flag
+@prefix_flag
+@asynchronous
+async def demo(out: Path, redis: str | None, prefix: str) -> None:
+    """Show a call surviving a killed gateway and a killed worker."""
+    check_writable(out)
+    spoken = read_recording(SENTENCE)
+    # A prefix of its own, so that it can neither kill nor answer for a fleet in the same Redis.
+    prefix = f"{prefix}-demo-{secrets.token_hex(4)}"
+    say(f"Starting {'' if redis else 'Redis, '}two gateways and two workers that run `parrot`")
+    async with (
+        local_stack(redis, prefix=prefix) as stack,
+        open_store(stack.redis, prefix=prefix) as store,
+    ):
+        try:
+            heard = await _Demo(stack, store).run(spoken)
+        finally:
+            await stack.kill()
+            await _remove_keys(store, prefix)
+    write_recording(out, heard)
+    say(f"Sent     {_fingerprint(spoken)}")
+    say(f"Received {_fingerprint(heard)}")
+    say(f"The reply is in {out}")
+    if heard != spoken:
+        raise StaylineError("demo_failed", "The reply differs from the recording")
+    say("The call survived both kills, with no byte lost or repeated.")
+
+
+class _Demo:
+    def __init__(self, stack: LocalStack, store: Store) -> None:
+        self._stack = stack
+        self._store = store
+
+    async def run(self, spoken: Audio) -> Audio:
+        stack, format = self._stack, spoken.format
+        nodes = await asyncio.gather(
+            stack.gateway(), stack.gateway(), stack.worker("parrot"), stack.worker("parrot")
+        )
+        urls = [node.url for node in nodes if node.url]
+        try:
+            async with (
+                asyncio.timeout(_PATIENCE),
+                connect(urls, model="parrot", input_format=format, output_format=format) as call,
+            ):
+                say(f"Saying a sentence of {spoken.seconds:.1f} s {await self._route(call)}")
+                for frame in spoken.frames(0.02):
+                    await call.append_audio(frame)
+                await call.commit()
+                return await self._listen(call, spoken)
+        except TimeoutError:
+            raise StaylineError("demo_failed", f"No whole reply in {_PATIENCE:g} s") from None
+
+    async def _listen(self, call: Call, spoken: Audio) -> Audio:
+        reply = bytearray()
+        kills: list[tuple[float, Counter]] = [(0.25, "generation"), (0.6, "term")]
+        killed_at = None
+        async for event in call:
+            if isinstance(event, events.ResponseDone):
+                break
+            if not isinstance(event, events.AudioDelta):
+                continue
+            reply += event.delta
+            if killed_at is not None:
+                pause = (time.monotonic() - killed_at) * 1000
+                say(f"         {pause:.0f} ms later it goes on {await self._route(call)}")
+                killed_at = None
+            if kills and len(reply) >= kills[0][0] * len(spoken.data):
+                holder = (await self._store.lease(call.session.id)).holder(kills.pop(0)[1])
+                victim = self._stack.nodes[process_name(holder or "")].process
+                played = spoken.format.seconds(len(reply))
+                say(f"  {played:.1f} s  into the reply: kill -9 {victim.pid} ({victim.name})")
+                killed_at = time.monotonic()
+                await victim.kill()
+        lease = await self._store.lease(call.session.id)
+        if lease.generation < 2 or lease.term < 2:
+            raise StaylineError("demo_failed", "The reply was over before the call had moved")
+        return Audio(bytes(reply), spoken.format)
+
+    async def _route(self, call: Call) -> str:
+        lease = await self._store.lease(call.session.id)
+        gateway, worker = process_name(lease.gateway or ""), process_name(lease.worker or "")
+        return f"through {gateway} (generation {lease.generation}) and {worker} (term {lease.term})"
+
+
+def _fingerprint(audio: Audio) -> str:
+    return f"{len(audio.data)} bytes, SHA-256 {hashlib.sha256(audio.data).hexdigest()[:16]}"
+
+
+async def _remove_keys(store: Store, prefix: str) -> None:
+    cursor = 0
+    while True:
+        position, keys = await store.command("SCAN", cursor, "MATCH", f"{prefix}:*", "COUNT", 1000)
+        if keys:
+            await store.command("UNLINK", *keys)
+        if not (cursor := int(position)):
+            return

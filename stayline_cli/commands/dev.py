@@ -1,0 +1,112 @@
+"""`stayline dev`."""
+
+import asyncio
+import json
+import signal
+from contextlib import suppress
+
+import anyio
+import click
+
+from stayline import StaylineError
+from stayline_cli.flags import (
+    COUNT,
+    ModelName,
+    adapter_options,
+    flag,
+    own_redis_flag,
+    prefix_flag,
+)
+from stayline_cli.local.child import Child
+from stayline_cli.local.stack import LocalStack, local_stack
+from stayline_cli.logs import as_text
+from stayline_cli.running import asynchronous
+from stayline_cli.terminal import ProgressLine, printable, say, show_table
+from workers import loader
+
+_STOP_TIMEOUT = 5.0
+
+
+@click.command()
+@flag("--adapter", default="parrot", help=f"{loader.CHOICES}.")
+@adapter_options
+@flag("--model", type=ModelName(), show_default="the adapter's name in lower case")
+@flag("--slots", type=COUNT, default=64, help="For each worker.")
+@flag(
+    "--port",
+    type=click.IntRange(0, 65534),
+    default=8080,
+    help="The first gateway's. The second takes the next. 0 takes free ones.",
+)
+@own_redis_flag
+@prefix_flag
+@asynchronous
+async def dev(
+    adapter: str,
+    options: dict[str, str],
+    model: str | None,
+    slots: int,
+    port: int,
+    redis: str | None,
+    prefix: str,
+) -> None:
+    """Run Redis, two gateways and two workers until Ctrl-C."""
+    model = model or loader.default_model(adapter)
+    common = ["--drain-timeout=0"]
+    for_workers = [f"--model={model}", f"--slots={slots}", *common]
+    for_workers += [f"--option={key}={value}" for key, value in options.items()]
+    logs = _Logs()
+    async with local_stack(redis, prefix=prefix, on_line=logs.show) as stack:
+        with ProgressLine() as progress:
+            progress.update("Starting the gateways")
+            for number in (port, port and port + 1):
+                await stack.gateway(f"--port={number}", f"--default-model={model}", *common)
+            # One after the other, so that a model is downloaded once.
+            for count in (1, 2):
+                progress.update(f"Loading {adapter} in worker {count} of 2")
+                await stack.worker(adapter, *for_workers)
+        _describe(stack, model, own_redis=redis is None)
+        logs.shown = True
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(*map(_mourn, stack.children))
+            raise StaylineError("stack_ended", "Every gateway and worker has ended")
+        logs.shown = False
+        await _stop(stack)
+
+
+class _Logs:
+    shown = False
+
+    def show(self, name: str, line: str) -> None:
+        if self.shown:
+            try:
+                text = as_text(json.loads(line))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                text = printable(line)
+            click.echo(f"{name:9} {text}", err=True)
+
+
+def _describe(stack: LocalStack, model: str, *, own_redis: bool) -> None:
+    rows = [
+        {"name": node.name, "pid": node.process.pid, "url": node.url or None, "admin": node.admin}
+        for node in stack.nodes.values()
+    ]
+    show_table(["name", "pid", "url", "admin"], rows)
+    urls = " ".join(f"--url {node.url}" for node in stack.nodes.values() if node.url)
+    where = f"--redis {stack.redis if own_redis else 'URL'}"
+    say()
+    say(f"Call it:     stayline talk FILE.wav {urls}")
+    say(f"Look inside: stayline sessions list {where} --prefix {stack.prefix}")
+    say(f"Serving the model {model!r}. Kill any one process during a call. Ctrl-C stops them all.")
+
+
+async def _mourn(child: Child) -> None:
+    say(f"{child.name} has ended with status {await child.wait()}")
+
+
+async def _stop(stack: LocalStack) -> None:
+    for child in stack.children:
+        child.signal(signal.SIGTERM)
+    with anyio.move_on_after(_STOP_TIMEOUT):
+        for child in stack.children:
+            await child.wait()

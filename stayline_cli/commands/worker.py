@@ -1,0 +1,71 @@
+"""`stayline worker`."""
+
+from typing import Any
+
+import anyio
+import click
+
+from broker import join
+from stayline_cli.flags import COUNT, ModelName, Seconds, adapter_options, flag
+from stayline_cli.server import Server, ServerFlags, server_flags
+from workers import loader
+from workers.worker import Worker, WorkerSettings
+
+_DEFAULTS = WorkerSettings(model="")
+
+
+@click.command()
+@flag("--adapter", required=True, help=f"{loader.CHOICES}.")
+@adapter_options
+@flag(
+    "--model",
+    type=ModelName(),
+    show_default="the adapter's name in lower case",
+    help="The name that clients ask for.",
+)
+@flag("--slots", type=COUNT, default=_DEFAULTS.slots, help="How many sessions it runs at once.")
+@flag(
+    "--step-timeout",
+    type=Seconds(least=0.1),
+    default=_DEFAULTS.step_timeout,
+    help="A call into the adapter that takes longer means that the model has hung.",
+)
+@server_flags(admin_port=9081)
+def worker(
+    adapter: str,
+    options: dict[str, str],
+    model: str | None,
+    slots: int,
+    step_timeout: float,
+    **common: Any,
+) -> None:
+    """Run a model's sessions."""
+    server = Server(flags := ServerFlags(**common))
+    settings = WorkerSettings(
+        model=model or loader.default_model(adapter),
+        slots=slots,
+        step_timeout=step_timeout,
+        drain_timeout=flags.drain_timeout,
+    )
+
+    async def main() -> None:
+        built = loader.build(adapter, options)
+        # Redis comes first, since a wrong URL should not wait for the weights.
+        async with server.store() as store:
+            await loader.load(built, settings.load_context)
+            async with (
+                join(
+                    store,
+                    flags.name,
+                    liveness_timeout=flags.liveness_timeout,
+                    stall_limit=step_timeout,
+                    model=settings.model,
+                    slots=slots,
+                ) as broker,
+                anyio.create_task_group() as tasks,
+            ):
+                service = Worker(broker, built, settings, tasks)
+                await server.serve(service, broker, model=settings.model, slots=slots)
+                tasks.cancel_scope.cancel()
+
+    server.run(main)

@@ -1,0 +1,1 @@
+"""A whole stack on this machine, for `dev`, `demo`, the tests and the benchmarks."""

@@ -1,0 +1,103 @@
+"""A child process whose output is kept, and that does not outlive its parent."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from stayline import StaylineError
+
+OnLine = Callable[[str, str], None]
+"""Takes a child's name and one line of its output."""
+
+_LINES_KEPT = 2000
+_LONGEST_LINE = 2**20
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    def __init__(self, name: str, process: asyncio.subprocess.Process, on_line: OnLine | None):
+        self.name = name
+        self.pid = process.pid
+        self.lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._process = process
+        self._on_line = on_line
+        self._changed = asyncio.Event()
+        self._reader = asyncio.create_task(self._read())
+
+    @staticmethod
+    async def start(
+        name: str,
+        command: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        on_line: OnLine | None = None,
+    ) -> "Child":
+        # Flags meant for the parent, such as STAYLINE_PORT, must not reach every child.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("STAYLINE_")}
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=_LONGEST_LINE,
+            env={**inherited, **(variables or {})},
+            # Ctrl-C goes to the parent alone, which stops its children in order.
+            start_new_session=True,
+            preexec_fn=_dying_with_parent(),
+        )
+        return Child(name, process, on_line)
+
+    async def _read(self) -> None:
+        output = self._process.stdout
+        assert output is not None
+        try:
+            while not output.at_eof():
+                with suppress(ValueError):
+                    if line := (await output.readline()).decode(errors="replace").rstrip():
+                        self.lines.append(line)
+                        self._changed.set()
+                        if self._on_line:
+                            self._on_line(self.name, line)
+        finally:
+            self._changed.set()
+
+    async def line_with(self, text: str) -> str:
+        """Wait for a line. If the process ends first, raise with its last words."""
+        while True:
+            self._changed.clear()
+            if found := next((line for line in self.lines if text in line), None):
+                return found
+            if self._reader.done():
+                cause = self.lines[-1] if self.lines else f"exit status {await self.wait()}"
+                raise StaylineError(
+                    "did_not_start", f"{self.name}: {cause.removeprefix('stayline: ')}"
+                )
+            await self._changed.wait()
+
+    @property
+    def running(self) -> bool:
+        return self._process.returncode is None
+
+    def signal(self, number: signal.Signals) -> None:
+        with suppress(ProcessLookupError):
+            self._process.send_signal(number)
+
+    async def wait(self) -> int:
+        status = await self._process.wait()
+        await asyncio.wait([self._reader])
+        return status
+
+    async def kill(self) -> None:
+        self.signal(signal.SIGKILL)
+        await self.wait()
+
+
+def _dying_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL.value)

@@ -1,0 +1,80 @@
+"""Gateways and workers as real processes around one Redis."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import NamedTuple
+
+import anyio
+
+from stayline_cli.local.child import Child, OnLine
+from stayline_cli.local.redis import own_redis
+
+# -P keeps the current folder off the path, where a user's `workers` would stand in for ours.
+STAYLINE = (sys.executable, "-P", "-m", "stayline_cli")
+
+
+class Node(NamedTuple):
+    """A gateway or a worker that has started."""
+
+    process: Child
+    admin: str
+    url: str
+    """Empty for a worker."""
+
+    @property
+    def name(self) -> str:
+        return self.process.name
+
+
+class LocalStack:
+    def __init__(self, redis: str, prefix: str, on_line: OnLine | None) -> None:
+        self.redis = redis
+        self.prefix = prefix
+        self.children: list[Child] = []
+        self.nodes: dict[str, Node] = {}
+        self._on_line = on_line
+        self._started: Counter[str] = Counter()
+
+    async def gateway(self, *flags: str, under: Sequence[str] = ()) -> Node:
+        """`under` is a command that runs the process, such as `ip netns exec NAME`."""
+        return await self._start("gateway", ["--port=0", *flags], under)
+
+    async def worker(self, adapter: str, *flags: str) -> Node:
+        return await self._start("worker", [f"--adapter={adapter}", *flags], ())
+
+    def gateway_at(self, url: str) -> Node:
+        return next(node for node in self.nodes.values() if node.url == url)
+
+    async def kill(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for child in self.children:
+                await child.kill()
+
+    async def _start(self, role: str, flags: Sequence[str], under: Sequence[str]) -> Node:
+        self._started[role] += 1
+        name = f"{role}-{self._started[role]}"
+        command = [*under, *STAYLINE, role, f"--name={name}", f"--prefix={self.prefix}"]
+        command += ["--admin-port=0", "--log-format=json", *flags]
+        # In the environment, a password does not show in the list of processes.
+        child = await Child.start(name, command, {"STAYLINE_REDIS": self.redis}, self._on_line)
+        self.children.append(child)
+        started = json.loads(await child.line_with('"event": "started"'))
+        self.nodes[name] = Node(child, f"http://{started['admin']}", started.get("url", ""))
+        return self.nodes[name]
+
+
+@asynccontextmanager
+async def local_stack(
+    redis: str | None = None, *, prefix: str = "stayline", on_line: OnLine | None = None
+) -> AsyncIterator[LocalStack]:
+    """Without a URL it starts a Redis. Leaving the block kills whatever still runs."""
+    async with AsyncExitStack() as resources:
+        url = redis or (await resources.enter_async_context(own_redis())).url
+        stack = LocalStack(url, prefix, on_line)
+        try:
+            yield stack
+        finally:
+            await stack.kill()

@@ -1,0 +1,59 @@
+"""Runs a command's coroutine, and ends its process."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import click
+import uvloop
+
+from stayline import StaylineError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def asynchronous(command: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, _T]:
+    """SIGTERM and SIGHUP cancel the command as Ctrl-C does, so that it cleans up."""
+
+    @wraps(command)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return uvloop.run(_interruptibly(command(*args, **kwargs)))
+        except asyncio.CancelledError:
+            raise click.Abort from None
+        except ExceptionGroup as group:
+            raise unwrapped(group) from None
+
+    return run
+
+
+async def _interruptibly(work: Coroutine[Any, Any, _T]) -> _T:
+    task = asyncio.current_task()
+    assert task is not None
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    return await work
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """The error meant for the user, if task groups have wrapped nothing else."""
+    if not isinstance(error, ExceptionGroup):
+        return error
+    inner = [unwrapped(member) for member in error.exceptions]
+    meant = (StaylineError, click.ClickException, click.exceptions.Exit, BrokenPipeError)
+    return inner[0] if all(isinstance(member, meant) for member in inner) else error
+
+
+def exit_at_once(code: int) -> NoReturn:
+    """A normal exit would wait for every thread, and a hung model's never ends."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,133 @@
+"""What a gateway's and a worker's process share: flags, the admin port, signals and the exit."""
+
+import asyncio
+import os
+import re
+import resource
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, NoReturn, TypeVar
+
+import click
+import structlog
+import uvloop
+from msgspec import Struct
+
+from broker import Broker, Store, open_store
+from stayline import StaylineError
+from stayline_cli.admin import Admin, Service
+from stayline_cli.flags import PORT, Seconds, flag, redis_flags, together
+from stayline_cli.listening import listening
+from stayline_cli.logs import configure_logs
+from stayline_cli.running import exit_at_once, unwrapped
+from stayline_cli.terminal import complain
+
+_log = structlog.get_logger()
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_LAST_ANSWER = 1.0
+
+
+class ServerFlags(Struct, frozen=True, kw_only=True):
+    redis: str
+    prefix: str
+    shards: int | None
+    name: str
+    admin_host: str
+    admin_port: int
+    liveness_timeout: float
+    drain_timeout: float
+    log_format: str
+
+
+def _default_name() -> str:
+    return re.sub(r"[^\w.-]", "-", f"{socket.gethostname()[:100]}-{os.getpid()}")
+
+
+def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
+    return together(
+        redis_flags,
+        flag("--name", default=_default_name, show_default="HOST-PID", help="Its name in lists."),
+        flag("--admin-host", default="127.0.0.1", help="Where health and metrics are served."),
+        flag("--admin-port", type=PORT, default=admin_port, help="0 takes a free one."),
+        flag(
+            "--liveness-timeout",
+            type=Seconds(least=0.1),
+            default=3,
+            help="The silence after which the fleet takes this process for dead.",
+        ),
+        flag(
+            "--drain-timeout",
+            type=Seconds(least=0),
+            default=25,
+            help="How long a drain goes on serving the calls that cannot move.",
+        ),
+        flag(
+            "--shards",
+            type=click.IntRange(1, 1024),
+            show_default="as stored, or 1",
+            help="Fixed by the first process to use the prefix.",
+        ),
+        flag("--log-format", type=click.Choice(["text", "json"]), default="text"),
+    )
+
+
+class Server:
+    """The first SIGTERM or SIGINT drains. A second hands over what is left at once."""
+
+    def __init__(self, flags: ServerFlags) -> None:
+        self.flags = flags
+        self._admin = Admin()
+        self._admin_address = ""
+        self._signalled = False
+
+    def store(self) -> AbstractAsyncContextManager[Store]:
+        return open_store(self.flags.redis, prefix=self.flags.prefix, shards=self.flags.shards)
+
+    async def serve(self, service: Service, broker: Broker, **facts: object) -> None:
+        """Returns once the service has drained."""
+        self._admin.running = service, broker
+        _log.info("started", name=self.flags.name, **facts, admin=self._admin_address)
+        await service.drained.wait()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(broker.orders.answered(), _LAST_ANSWER)
+
+    def run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
+        configure_logs(self.flags.log_format)
+        _allow_many_sockets()
+        # Until there is something to drain, a signal ends the process even inside a blocking load.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        self._loop = uvloop.new_event_loop()
+        try:
+            self._loop.run_until_complete(self._run(main))
+        except Exception as raised:
+            if isinstance(error := unwrapped(raised), StaylineError):
+                complain(str(error))
+            else:
+                _log.exception("crashed")
+            exit_at_once(1)
+        _log.info("stopped")
+        exit_at_once(0)
+
+    async def _run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        host, port = self.flags.admin_host, self.flags.admin_port
+        async with listening(self._admin.app, host, port, "--admin-port") as self._admin_address:
+            await main()
+
+    def _on_signal(self, *_: object) -> None:
+        if self._admin.running is None:
+            os._exit(0)
+        self._loop.call_soon_threadsafe(
+            self._admin.running[0].drain, 0 if self._signalled else None
+        )
+        self._signalled = True
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

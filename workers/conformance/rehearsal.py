@@ -1,0 +1,129 @@
+"""One session, played against an adapter in the order that the runtime would play it."""
+
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from stayline import (
+    Adapter,
+    Audio,
+    Chunk,
+    CloseContext,
+    InputContext,
+    InputTranscript,
+    Item,
+    Progress,
+    ResponseContext,
+    SessionContext,
+    Text,
+)
+from workers.dialogue.conversion import join
+from workers.dialogue.speaking import check_chunk
+from workers.duplex import settings
+
+_FRAME_SECONDS = 0.1
+
+
+def progress_of(chunks: Sequence[Chunk]) -> Progress:
+    sounds = [chunk for chunk in chunks if isinstance(chunk, Audio)]
+    return Progress(
+        audio_bytes=sum(len(sound.data) for sound in sounds),
+        transcript="".join(sound.transcript for sound in sounds),
+        text="".join(chunk.text for chunk in chunks if isinstance(chunk, Text)),
+    )
+
+
+class Rehearsal:
+    """It is also the `Session` in each context."""
+
+    model = "check"
+
+    def __init__(self, adapter: Adapter, speech: Audio) -> None:
+        self.id = f"sess_0_{secrets.token_hex(12)}"
+        self.state: Any = None
+        self.settings = settings.initial(adapter.capabilities)
+        self.conversation: list[Item] = []
+        self.response_id = self.request_id = ""
+        self._adapter = adapter
+        self._speech = join([speech], adapter.capabilities.input_format)
+        self._live: list[Audio | Item] = []
+
+    async def open(self) -> None:
+        await self._adapter.on_open(SessionContext(session=self))
+
+    async def say(self) -> None:
+        """Give the adapter one turn of input."""
+        capabilities, item_id = self._adapter.capabilities, f"item_{secrets.token_hex(12)}"
+        frames: list[Audio] = []
+        if "audio" in capabilities.input_modalities:
+            frames = [Audio(d, self._speech.format) for d in self._speech.frames(_FRAME_SECONDS)]
+            kept = None if capabilities.proactive else self._speech
+            item = Item(id=item_id, role="user", modality="audio", audio=kept)
+        else:
+            item = Item(id=item_id, role="user", modality="text", text="Hello. How are you?")
+        for frame in frames:
+            await self._adapter.on_input(InputContext(session=self, input=frame))
+        self.conversation.append(item)
+        await self._adapter.on_input(InputContext(session=self, input=item))
+        self._live = [*frames, item] if capabilities.proactive else []
+        await self._adapter.should_respond(InputContext(session=self, input=[*self._live, item][0]))
+
+    async def answer(
+        self, chunks: list[Chunk], progress: Progress | None = None, *, only_begin: bool = False
+    ) -> None:
+        """Run one response into `chunks`. With `only_begin`, stop it after its first output."""
+        if progress is None:
+            self.response_id = f"resp_{secrets.token_hex(12)}"
+        self.request_id = f"req_{secrets.token_hex(12)}"
+        context = ResponseContext(
+            session=self,
+            response_id=self.response_id,
+            request_id=self.request_id,
+            history=tuple(self.conversation),
+            instructions="",
+            modalities=self.settings.modalities,
+            progress=progress or Progress(),
+            input=self._input(),
+        )
+        stream = self._adapter.respond(context)
+        try:
+            async for chunk in stream:
+                check_chunk(chunk)
+                chunks.append(chunk)
+                if isinstance(chunk, InputTranscript):
+                    self.conversation = [
+                        replace(item, text=chunk.text) if item.id == chunk.item_id else item
+                        for item in self.conversation
+                    ]
+                elif only_begin and progress_of(chunks) != Progress():
+                    return
+        finally:
+            if (close := getattr(stream, "aclose", None)) is not None:
+                await close()
+
+    async def _input(self) -> AsyncIterator[Audio | Item]:
+        """It ends after the turn, as it does when a client closes its session."""
+        while self._live:
+            yield self._live.pop(0)
+
+    def moved(self) -> "Rehearsal":
+        """The same session as the next worker would find it."""
+        successor = Rehearsal(self._adapter, self._speech)
+        successor.id, successor.response_id = self.id, self.response_id
+        successor.conversation, successor._live = list(self.conversation), list(self._live)
+        return successor
+
+    async def close(self, reason: str = "client_close") -> None:
+        await self._adapter.on_close(
+            CloseContext(
+                session=self,
+                reason=reason,
+                generation=1,
+                term=1,
+                epoch=0,
+                submitted=(),
+                reserved=(),
+            )
+        )
