@@ -1,5 +1,6 @@
 """Events that a client sends."""
 
+import re
 from typing import Annotated
 
 import msgspec
@@ -9,6 +10,9 @@ from stayline._errors import StaylineError
 from stayline.events._objects import Count, Name, NewItem, ResponseConfig, SessionConfig
 
 MAX_EVENT_BYTES = 15 * 2**20
+
+_SEARCHED = 2**17
+_ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
 Milliseconds = Annotated[float, Meta(ge=0, le=2**53)]
 
@@ -132,6 +136,15 @@ def decode_client_event(text: str | bytes) -> ClientEvent:
         code = "bad_audio" if problem.startswith("Invalid base64") else "bad_event"
         raise StaylineError(code, problem) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise StaylineError("invalid_json", str(error)) from None
+        raise StaylineError("invalid_json", _hidden_cause(text) or str(error)) from None
     except RecursionError:
         raise StaylineError("invalid_json", "JSON is nested too deeply") from None
+
+
+def _hidden_cause(text: str | bytes) -> str | None:
+    """JavaScript writes half a surrogate pair for an emoji that was cut in two, and the parser
+    calls that truncated input."""
+    start = text[:_SEARCHED]
+    escapes = _ESCAPE.finditer(start if isinstance(start, str) else start.decode(errors="replace"))
+    half = next((escape[0] for escape in escapes if escape[1]), None)
+    return half and f"{half} is half of a surrogate pair"

@@ -1,0 +1,52 @@
+import pytest
+
+from broker import open_store
+from stayline_cli.local.redis import own_redis
+from stayline_cli.local.stack import local_stack
+from tests.support.keys import check_nothing_is_stranded
+from tests.support.proxy import proxied
+from tests.support.site import open_site
+
+
+@pytest.fixture(autouse=True)
+def anyio_backend():
+    return "asyncio", {"use_uvloop": True}
+
+
+@pytest.fixture
+async def redis():
+    """A Redis for this test alone. The test fails if it leaves a session's key without expiry."""
+    async with own_redis() as server:
+        yield server
+        if server.process.running:
+            await check_nothing_is_stranded(server.url)
+
+
+@pytest.fixture
+async def store(redis):
+    async with open_store(redis.url) as store:
+        yield store
+
+
+@pytest.fixture
+async def site(redis, store):
+    """Gateways and workers in this process, where a test can look at its adapter."""
+    async with open_site(redis.url, store) as site:
+        yield site
+
+
+@pytest.fixture
+async def stack(redis):
+    """Gateways and workers as processes, which a test can signal."""
+    async with local_stack(redis.url) as stack:
+        yield stack
+        logs = [f"{child.name}: {line}" for child in stack.children for line in child.lines]
+        print(*logs[-300:], sep="\n")
+        assert not [line for line in logs if '"crashed"' in line or "runtime failed" in line]
+
+
+@pytest.fixture
+async def proxy(redis):
+    """Another way to the same Redis, which a test can spoil."""
+    async with proxied(redis.url) as proxy:
+        yield proxy

@@ -1,0 +1,29 @@
+"""What must be left of sessions that have ended: nothing, or keys that expire."""
+
+from redis.asyncio import Redis
+
+from tests.support.waiting import until
+
+
+async def stranded(client):
+    keys = [key async for key in client.scan_iter("*:session:*", count=5000)]
+    async with client.pipeline(transaction=False) as pipeline:
+        for key in keys:
+            pipeline.pttl(key)
+        lives = await pipeline.execute()
+    found = [key for key, life in zip(keys, lives, strict=True) if life == -1]
+    for index in ("*:deadlines", "*:holdings", "*:queue:*"):
+        found += [key async for key in client.scan_iter(index, count=5000)]
+    return found
+
+
+async def check_nothing_is_stranded(url, patience=10):
+    async with Redis.from_url(url, decode_responses=True) as client:
+
+        async def all_gone():
+            return not await stranded(client)
+
+        try:
+            await until(all_gone, patience)
+        except AssertionError:
+            raise AssertionError(f"Left without expiry: {(await stranded(client))[:20]}") from None

@@ -1,0 +1,85 @@
+"""Real gateways and workers, each with its own connections to Redis, in the test's process."""
+
+import asyncio
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import aiohttp
+import anyio
+
+from broker import Timeouts, join, open_store
+from gateway.server import Gateway
+from gateway.settings import GatewaySettings
+from stayline_cli.listening import listening
+from tests.support.wire import Wires
+from workers.worker import Worker, WorkerSettings
+
+
+class Site(Wires):
+    def __init__(self, http, redis, store, tasks):
+        super().__init__(http)
+        self.store = store
+        self._redis = redis
+        self._tasks = tasks
+        self._started = 0
+
+    async def gateway(self, redis=None, **settings):
+        """Takes the fields of `GatewaySettings` and of `Timeouts`."""
+        timeouts = {k: settings.pop(k) for k in Timeouts.__struct_fields__ if k in settings}
+        chosen = GatewaySettings(timeouts=Timeouts(**timeouts), **settings)
+
+        @asynccontextmanager
+        async def serve(node, tasks):
+            node.service = Gateway(node.broker, chosen, tasks)
+            async with listening(node.service.app, "127.0.0.1", 0, "--port") as address:
+                node.url = f"ws://{address}"
+                yield
+
+        return await self._tasks.start(self._run, "gateway", redis, serve, {})
+
+    async def worker(self, adapter, redis=None, model="test", **settings):
+        chosen = WorkerSettings(model=model, **settings)
+
+        @asynccontextmanager
+        async def serve(node, tasks):
+            node.service = Worker(node.broker, adapter, chosen, tasks)
+            yield
+
+        membership = {"model": model, "slots": chosen.slots}
+        return await self._tasks.start(self._run, "worker", redis, serve, membership)
+
+    async def serving(self, adapter, **gateway_settings):
+        """The URL of a new gateway, beside a new worker."""
+        await self.worker(adapter)
+        return (await self.gateway(**gateway_settings)).url
+
+    async def _run(self, role, redis, serve, membership, task_status):
+        self._started += 1
+        node = SimpleNamespace(name=f"{role}-{self._started}", gone=asyncio.Event())
+        async with (
+            open_store(redis or self._redis) as store,
+            # Tests block this loop, which all nodes share, for longer than a real node would.
+            join(store, node.name, stall_limit=60, **membership) as node.broker,
+            anyio.create_task_group() as tasks,
+            serve(node, tasks),
+        ):
+            task_status.started(node)
+            await node.service.drained.wait()
+            await node.broker.orders.answered()
+            tasks.cancel_scope.cancel()
+        node.gone.set()
+
+
+@asynccontextmanager
+async def open_site(redis, store):
+    """Leaving it ends the sessions that its wires were given. Any other is the test's leak."""
+    async with (
+        anyio.create_task_group() as tasks,
+        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http,
+    ):
+        yield (site := Site(http, redis, store, tasks))
+        for session_id in site.session_ids:
+            if await store.command("EXISTS", store.shard(session_id).lease(session_id)):
+                await store.end(session_id, "test_over")
+        await http.close()
+        tasks.cancel_scope.cancel()
