@@ -65,10 +65,10 @@ class Guest:
         self._opened, self._told_settings = True, self.settings
         state, hearing = self._dialogue.state, self._dialogue.hearing
         if state.snapshot is not None and await self._restore(state.snapshot):
-            return hearing.hear_again(state.snapshot.parts)
+            return hearing.hear_again(state.snapshot)
         state.snapshot = self.state = None
         await self._steps.call(self._adapter.on_open, SessionContext(session=self))
-        hearing.hear_again(hearing.outstanding.after)
+        hearing.hear_again(None)
 
     async def _restore(self, snapshot: Snapshot) -> bool:
         if snapshot.version != self._adapter.snapshot_version:

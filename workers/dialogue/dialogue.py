@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stayline import Audio, Item, StaylineError, events
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.hearing import Hearing
-from workers.dialogue.ledger import Span
+from workers.dialogue.ledger import Needed, Span
 from workers.dialogue.speaking import Speaking
 from workers.dialogue.state import State
 from workers.duplex import settings
@@ -169,12 +169,14 @@ class Dialogue:
         committed_ms = played_ms if event.committed_ms is None else round(event.committed_ms)
         self._renderer.played(item.id, played_ms, committed_ms, self._turn.epoch)
 
-    def needed_input(self) -> list[Span]:
+    def needed_input(self) -> Needed:
         """The parts of the ledger that a takeover would use."""
-        spans = [self.hearing.outstanding, *self.conversation.speech_spans()]
+        needed = Needed([], list(self.conversation.speech_spans()))
+        unread = needed.whole if self._capabilities.proactive else needed.speech
+        unread.append(self.hearing.outstanding)
         if self.state.snapshot is not None:
-            spans.append(Span(self.state.snapshot.parts, self._turn.parts))
-        return spans
+            needed.whole.append(Span(self.state.snapshot.parts, self._turn.parts))
+        return needed
 
 
 def _reason(event: Interruption) -> str:

@@ -6,7 +6,7 @@ from stayline import Audio, Capabilities, Item, StaylineError
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.conversion import Converter
 from workers.dialogue.ledger import Part, Span
-from workers.dialogue.state import State
+from workers.dialogue.state import Snapshot, State
 
 _BUFFER_SECONDS = 300
 _BUFFER_BYTES = 32 * 2**20
@@ -96,11 +96,14 @@ class Hearing:
         """The input that has yet to have its effect."""
         return Span(self._position.consumed, self._turn.parts) if self._proactive else self.buffer
 
-    def hear_again(self, told_through: int) -> None:
-        """After a takeover, queue the outstanding input and what the adapter does not know of."""
-        span = Span(min(told_through, self.outstanding.after), self._turn.parts)
+    def hear_again(self, snapshot: Snapshot | None) -> None:
+        """After a takeover, queue the outstanding input and what the adapter does not know of.
+        One that starts afresh knows the conversation, and so every item."""
+        known = self.outstanding.after if snapshot is None else snapshot.parts
+        span = Span(min(known, self.outstanding.after), self._turn.parts)
         for part in self._state.ledger.parts(span):
-            self._pass_on(part, tell=part.number > told_through)
+            is_news = part.number > known and (snapshot is not None or part.item is None)
+            self._pass_on(part, tell=is_news)
 
     def _add(self, part: Part) -> None:
         self._turn.parts = part.number

@@ -15,6 +15,13 @@ class Span(NamedTuple):
     through: int
 
 
+class Needed(NamedTuple):
+    """Of some spans every part is needed. Of others only the audio: the conversation has items."""
+
+    whole: list[Span]
+    speech: list[Span]
+
+
 class Part(Struct, frozen=True, array_like=True):
     """A frame of audio or an item."""
 
@@ -41,19 +48,18 @@ class Ledger:
     def speech(self, span: Span) -> list[Audio]:
         return [part.audio for part in self.parts(span) if part.audio is not None]
 
-    def seal(self, needed: Sequence[Span]) -> None:
-        """Forget what lies outside the spans."""
-        self.segments = [
-            segment for segment in self.segments if any(_overlaps(segment, span) for span in needed)
-        ]
-        newest = [
-            part
-            for part in self._unsealed
-            if any(after < part.number <= through for after, through in needed)
-        ]
+    def seal(self, needed: Needed) -> None:
+        """Forget all else."""
+        newest = [part for part in self._unsealed if _is_needed([part], needed)]
+        self.segments = [kept for kept in (*self.segments, newest) if _is_needed(kept, needed)]
         self._unsealed = []
-        if newest:
-            self.segments.append(newest)
+
+
+def _is_needed(segment: list[Part], needed: Needed) -> bool:
+    return any(_overlaps(segment, span) for span in needed.whole) or (
+        any(_overlaps(segment, span) for span in needed.speech)
+        and any(part.audio is not None for part in segment)
+    )
 
 
 def _overlaps(segment: list[Part], span: Span) -> bool:

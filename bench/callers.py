@@ -1,0 +1,99 @@
+"""Callers that know each byte they should get back, and note when each delta came."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import anyio
+
+from stayline import AudioFormat, Call, connect, events
+
+FRAME_SECONDS = 0.02
+FORMAT = AudioFormat()
+FRAME_BYTES = FORMAT.byte_count(FRAME_SECONDS)
+
+
+class Caller:
+    """Streams noise to `echo` in real time until it is told to finish."""
+
+    model = "echo"
+
+    def __init__(self, call: Call, seed: int) -> None:
+        self.call = call
+        self.sent = bytearray()
+        self.received = bytearray()
+        self.arrivals: list[float] = []
+        self.responses: list[events.ResponseInfo] = []
+        self.finishing = False
+        self._chance = random.Random(seed)
+
+    async def speak(self) -> None:
+        # Real callers are not in step with each other.
+        began = anyio.current_time() + self._chance.uniform(0, FRAME_SECONDS)
+        for index in itertools.count():
+            await asyncio.sleep(began + index * FRAME_SECONDS - anyio.current_time())
+            await self._append(FRAME_BYTES)
+            if self.finishing:
+                return await self.call.commit()
+
+    async def _append(self, size: int) -> None:
+        self.sent += (frame := self._chance.randbytes(size))
+        await self.call.append_audio(frame)
+
+    async def listen(self) -> None:
+        """Raises unless exactly what was sent comes back, as one completed response."""
+        async for event in self.call:
+            if isinstance(event, events.AudioDelta):
+                self.arrivals.append(time.monotonic())
+                self.received += event.delta
+            elif isinstance(event, events.ResponseCreated):
+                self.responses.append(event.response)
+            elif isinstance(event, events.Error | events.ResponseDone):
+                break
+        whole = isinstance(event, events.ResponseDone) and event.response.status == "completed"
+        if not whole or len(self.responses) != 1 or self.received != self.sent:
+            raise AssertionError(f"Sent {len(self.sent)} bytes, got {len(self.received)}: {event}")
+
+    def longest_silence(self, since: float) -> float:
+        return max(b - a for a, b in itertools.pairwise(self.arrivals) if b > since)
+
+
+class ParrotCaller(Caller):
+    """Says one long turn to `parrot` at once, and hears it back in real time."""
+
+    model = "parrot"
+    seconds = 8
+
+    async def speak(self) -> None:
+        for _ in range(self.seconds):
+            await self._append(FORMAT.byte_count(1))
+        await self.call.commit()
+
+
+@asynccontextmanager
+async def calling(
+    urls: Sequence[str], count: int, kind: type[Caller] = Caller, link_timeout: float = 5
+) -> AsyncIterator[list[Caller]]:
+    """Calls that are all under way. Leaving the block finishes each and checks it."""
+    async with AsyncExitStack() as calls, anyio.create_task_group() as tasks:
+        callers = []
+        for seed in range(count):
+            opening = connect(urls, model=kind.model, link_timeout=link_timeout)
+            callers.append(kind(await calls.enter_async_context(opening), seed))
+        for caller in callers:
+            tasks.start_soon(caller.speak)
+            tasks.start_soon(caller.listen)
+        await all_hear_more(callers)
+        yield callers
+        for caller in callers:
+            caller.finishing = True
+
+
+async def all_hear_more(callers: Sequence[Caller], deltas: int = 5) -> None:
+    """Wait until each has had so many more deltas."""
+    for caller, wanted in [(caller, len(caller.arrivals) + deltas) for caller in callers]:
+        while len(caller.arrivals) < wanted:
+            await asyncio.sleep(FRAME_SECONDS)
