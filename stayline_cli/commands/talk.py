@@ -5,13 +5,14 @@ from pathlib import Path
 import anyio
 import click
 
-from stayline import Audio, Call, StaylineError, connect, events
+from stayline import Audio, AudioFormat, Call, StaylineError, connect, events
 from stayline_cli.flags import flag
 from stayline_cli.recording import check_writable, read_recording, write_recording
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, say
 
 _FRAME_SECONDS = 0.1
+_HIGHEST_REPLY_RATE = 48_000
 
 
 @click.command()
@@ -49,17 +50,18 @@ class _Turn:
     def __init__(self, question: Audio, progress: ProgressLine) -> None:
         self._question = question
         self._progress = progress
+        self._format = AudioFormat("pcm16", min(question.format.sample_rate, _HIGHEST_REPLY_RATE))
         self._received = bytearray()
 
     @property
     def reply(self) -> Audio:
-        return Audio(bytes(self._received), self._question.format)
+        return Audio(bytes(self._received), self._format)
 
     async def hold(self, urls: tuple[str, ...], model: str | None) -> None:
         self._progress.update("Connecting")
-        format = self._question.format
+        sent = self._question.format
         async with (
-            connect(urls, model=model, input_format=format, output_format=format) as call,
+            connect(urls, model=model, input_format=sent, output_format=self._format) as call,
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(self._speak, call)
@@ -80,7 +82,7 @@ class _Turn:
             match event:
                 case events.AudioDelta():
                     self._received += event.delta
-                    seconds = self._question.format.seconds(len(self._received))
+                    seconds = self._format.seconds(len(self._received))
                     progress.update("Receiving", f"{seconds:.1f} s")
                 case events.InputCommitted():
                     committed = True

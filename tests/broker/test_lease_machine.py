@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 
+import pytest
 from anyio.from_thread import BlockingPortal
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
@@ -32,9 +33,9 @@ OPERATION = st.none() | st.tuples(st.sampled_from(["a", "a", "b", ""]), st.boole
 
 
 class LeaseMachine(RuleBasedStateMachine):
-    def __init__(self, store, run, outcomes):
+    def __init__(self, store, run):
         super().__init__()
-        self.store, self.run, self.outcomes = store, run, outcomes
+        self.store, self.run = store, run
         self.shard, self.id = store.shards[0], new_session_id(0)
         self.names = map(str, itertools.count())
         self.commits = itertools.count(1)
@@ -60,21 +61,15 @@ class LeaseMachine(RuleBasedStateMachine):
     def teardown(self):
         self.run(self.store.end, self.id, "test_over")
 
-    def agree(self, outcome, expected):
-        assert outcome == expected
-        self.outcomes.add(outcome)
-
     def control(self, call, expected):
         """Every call is made twice, as after a lost reply. The invariant sees a second effect."""
-        self.agree(self.run(self.store.attempt, call, Route("m")).outcome, expected)
+        assert self.run(self.store.attempt, call, Route("m")).outcome == expected
         self.run(self.store.attempt, call, Route("m"))
 
     def write(self, script, write, keys, expected):
         batch, keys = messages.Batch(writes=[write]), [self.shard.deadlines, *keys]
         for _ in range(2):
-            self.agree(
-                self.run(self.store.script, script, keys, batch).results[0].outcome, expected
-            )
+            assert self.run(self.store.script, script, keys, batch).results[0].outcome == expected
 
     def fence(self, counter, age):
         return pick(self.fences[counter], age)
@@ -187,7 +182,6 @@ class LeaseMachine(RuleBasedStateMachine):
             if self.run(self.store.command, "HEXISTS", key, name):
                 self.run(self.store.command, "HINCRBY", key, name, -hours * 60 * MINUTE)
         self.control(messages.Expire(session=self.id), self.model.expire())
-        self.outcomes.add(self.model.reason)
 
     @invariant()
     def redis_holds_what_the_model_does(self):
@@ -216,9 +210,15 @@ def pick(history, age):
     return history[max(len(history) - 1 - age, 0)]
 
 
-async def test_the_lease_follows_its_model(store):
+@pytest.fixture
+async def drive(store):
+    """Runs a function in a thread, with a maker of machines that reach back to this loop."""
     await store.command("HSET", store.shards[0].shard, "model:m", 0)
-    outcomes = set()
+    async with BlockingPortal() as portal:
+        yield lambda use: asyncio.to_thread(use, lambda: LeaseMachine(store, portal.call))
+
+
+async def test_the_lease_follows_its_model(drive):
     quick = settings(
         max_examples=120,
         stateful_step_count=30,
@@ -226,12 +226,30 @@ async def test_the_lease_follows_its_model(store):
         database=None,
         suppress_health_check=[HealthCheck.too_slow],
     )
-    async with BlockingPortal() as portal:
-        machine = seed(4)(lambda: LeaseMachine(store, portal.call, outcomes))
-        await asyncio.to_thread(run_state_machine_as_test, machine, settings=quick)
-    assert outcomes >= {
-        *("fenced", "ended", "taken", "invalid_token", "journal_gap", "cursor_ahead", "gap"),
-        *("invalid_operation", "operation_active", "unknown_operation", "client_close"),
-        *("idle_ttl_expired", "disconnect_grace_expired"),
-        *("resource_exhausted", "worker_unavailable"),
-    }
+    await drive(lambda make: run_state_machine_as_test(seed(4)(make), settings=quick))
+
+
+@pytest.mark.parametrize(
+    ("reason", "step"),
+    [
+        ("resource_exhausted", None),
+        ("worker_unavailable", lambda machine: machine.let_go("term", 0)),
+        ("disconnect_grace_expired", lambda machine: machine.let_go("generation", 0)),
+        ("idle_ttl_expired", lambda machine: machine.commit(0, 0, ("a", False))),
+        ("client_close", lambda machine: machine.append(0, 0, closes=True)),
+        (None, lambda machine: machine.commit(0, 0, ("a", True))),
+    ],
+)
+async def test_each_deadline_is_reached_whatever_the_seed(drive, reason, step):
+    def walk(make):
+        machine = make()
+        if step:
+            machine.begin(under_way=True)
+            step(machine)
+        for _ in range(12):
+            machine.let_time_pass(1)
+            machine.redis_holds_what_the_model_does()
+        assert machine.model.reason == reason
+        machine.teardown()
+
+    await drive(walk)

@@ -188,7 +188,7 @@ async def test_typed_turns_are_stored_once_and_the_oldest_go(site):
 
 
 async def test_echo_is_exact_wherever_it_is_cut(site):
-    worker, wire = await begin(site, Echo())
+    _, wire = await begin(site, Echo())
     frames = [noise(96, seed) for seed in range(1200)]
 
     async def speak():

@@ -1,0 +1,44 @@
+"""The commands that bring their own stack, and take it away again."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from stayline import connect
+from stayline_cli.local.child import Child
+from stayline_cli.local.stack import STAYLINE
+from stayline_cli.recording import SENTENCE, read_recording
+from tests.support.calls import ask
+from tests.support.command import stayline
+
+
+async def test_demo_on_a_given_redis_leaves_the_reply_and_no_key(redis, store, tmp_path):
+    # A user's own package of this name must not stand in for ours.
+    (tmp_path / "workers.py").write_text("raise SystemExit('the wrong workers')")
+    result = await stayline("demo", "--redis", redis.url, cwd=tmp_path)
+    assert result.status == 0, result
+    assert re.findall(r"kill -9 \d+ \((\w+)", result.out) == ["gateway", "worker"]
+    assert read_recording(tmp_path / "stayline-demo.wav") == read_recording(SENTENCE)
+    assert await store.command("KEYS", "*") == [b"stayline:layout"]
+
+
+async def test_dev_serves_through_a_kill_and_stops_everything_on_ctrl_c():
+    dev = await Child.start("dev", [*STAYLINE, "dev", "--port=0"])
+    try:
+        await dev.line_with("Ctrl-C")
+        rows = [line.split() for line in dev.lines if re.match(r"\w+-\d +\d+ ", line)]
+        pids = [int(row[1]) for row in rows]
+        async with connect([row[2] for row in rows[:2]]) as call:
+            os.kill(pids[0], signal.SIGKILL)
+            assert await ask(call, "hello") == "hello"
+        await dev.line_with("gateway-1 has ended")
+        dev.signal(signal.SIGINT)
+        assert await dev.wait() == 0
+    finally:
+        await dev.kill()
+    assert len(pids) == 4
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)

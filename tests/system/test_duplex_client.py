@@ -1,0 +1,1 @@
+"""vLLM-Omni's own client, unmodified."""

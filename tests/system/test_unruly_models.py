@@ -1,0 +1,77 @@
+"""A busy model never looks dead, a hung one never healthy, and a deadly call ends alone."""
+
+import asyncio
+import signal
+from contextlib import AsyncExitStack
+
+import pytest
+
+from stayline import SessionEnded, connect, events
+from tests.support import unruly
+from tests.support.calls import ask, next_of
+from tests.support.command import admin, until_admin
+from tests.support.waiting import lease_where, until
+
+UNRULY = f"{unruly.__file__}:Unruly"
+
+
+@pytest.mark.parametrize("work", ["block", "compute"])
+async def test_a_busy_model_keeps_its_sessions(stack, store, work):
+    gateway, _ = await asyncio.gather(stack.gateway(), stack.worker(UNRULY, "--liveness-timeout=1"))
+    async with connect(gateway.url, model="unruly") as call:
+        assert await ask(call, f"{work} 2.5") == work
+        assert (await store.lease(call.session.id)).term == 1
+
+
+async def test_a_hung_model_fails_its_probes_and_still_exits_on_a_signal(stack, store):
+    gateway, worker = await asyncio.gather(
+        stack.gateway(), stack.worker(UNRULY, "--step-timeout=0.3")
+    )
+    async with connect(gateway.url, model="unruly") as call:
+        await call.send_text("hang")
+        await until_admin(worker, "/readyz", (503, "hung"))
+        assert await admin(worker, "/healthz") == (503, "hung")
+        await lease_where(store, call.session.id, state="queued")
+        await store.end(call.session.id, "test_over")
+    worker.process.signal(signal.SIGTERM)
+    assert await worker.process.wait() == 0
+
+
+async def test_a_model_that_blocks_the_loop_past_its_deadline_loses_its_sessions(stack, store):
+    gateway, _ = await asyncio.gather(
+        stack.gateway(), stack.worker(UNRULY, "--step-timeout=0.3", "--liveness-timeout=0.5")
+    )
+    async with connect(gateway.url, model="unruly") as call:
+        await call.send_text("block 3600")
+        await lease_where(store, call.session.id, state="queued")
+        await store.end(call.session.id, "test_over")
+
+
+async def keep_alive(stack, deaths):
+    """Restart a worker whenever it dies, as a supervisor would."""
+    while True:
+        worker = await stack.worker(UNRULY)
+        deaths.append(await worker.process.wait())
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+async def test_a_call_that_crashes_workers_ends_and_its_neighbours_do_not(stack, workers):
+    gateway, first = await asyncio.gather(stack.gateway(), stack.worker(UNRULY))
+    deaths = []
+    async with AsyncExitStack() as calls:
+        culprit, *neighbours = [
+            await calls.enter_async_context(connect(gateway.url, model="unruly")) for _ in range(4)
+        ]
+        supervisors = [asyncio.create_task(keep_alive(stack, deaths)) for _ in range(workers)]
+        for supervisor in supervisors:
+            calls.callback(supervisor.cancel)
+        await until(lambda: len(stack.nodes) == 2 + workers)
+        await culprit.send_text("crash")
+        with pytest.raises(SessionEnded) as ended:
+            await next_of(culprit, events.TextDelta)
+        assert (ended.value.code, ended.value.retryable) == ("crash_loop", False)
+        assert [await ask(neighbour, "hello") for neighbour in neighbours] == ["hello"] * 3
+        assert not first.process.running
+        assert len(deaths) <= 2
+        for call in neighbours:
+            await call.close()

@@ -1,0 +1,103 @@
+"""`check-adapter` passes sound adapters, and names what is wrong with others."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import pytest
+
+from stayline import Adapter, Audio, Capabilities, LoadContext, Text
+from tests.support.adapters import FORMAT
+from tests.support.command import stayline
+from tests.support.sound import noise
+from workers.adapters.echo import Echo
+from workers.adapters.parrot import Parrot
+from workers.conformance.checks import Checks
+
+
+class Sound(Adapter):
+    async def respond(self, context):
+        yield Text("one ")
+        await asyncio.sleep(0.2)
+        yield Text("two")
+
+
+class IgnoresCancel(Adapter):
+    async def respond(self, context):
+        yield Text("one ")
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0.2)
+        yield Text("two")
+
+
+class StartsOver(Sound):
+    capabilities = Capabilities(continues_responses=True)
+
+
+class CannotRestore(Sound):
+    async def snapshot(self, context):
+        return b"state"
+
+
+class Oversized(CannotRestore):
+    async def snapshot(self, context):
+        return bytes(context.max_bytes + 1)
+
+
+class Leaks(Sound):
+    async def on_open(self, context):
+        context.session.state = asyncio.create_task(asyncio.Event().wait())
+
+
+class Blocks(Sound):
+    blocked = False
+
+    async def on_input(self, context):
+        if not self.blocked:
+            self.blocked = True
+            time.sleep(0.6)
+
+
+class NeverWakes(Sound):
+    async def wake(self, context):
+        raise MemoryError("taken")
+
+
+async def failures(adapter):
+    checks = Checks(adapter, LoadContext(model="m", slots=2), Audio(noise(14_400), FORMAT), 30)
+    return {found.check: found.detail async for found in checks.run() if not found.ok}
+
+
+@pytest.mark.parametrize("kind", [Echo, Parrot, Sound])
+async def test_a_sound_adapter_passes(kind):
+    assert await failures(kind()) == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "check", "cause"),
+    [
+        (IgnoresCancel, "cancel", "went on after it was cancelled"),
+        (StartsOver, "takeover", "other text"),
+        (CannotRestore, "snapshot", "no restore"),
+        (Oversized, "snapshot", "the most is 1048576"),
+        (Leaks, "close", "outlived its on_close"),
+        (Blocks, "event loop", "move that to a thread"),
+        (NeverWakes, "sleep", "MemoryError: taken"),
+    ],
+)
+async def test_a_fault_is_named(kind, check, cause):
+    assert cause in (await failures(kind()))[check]
+
+
+async def test_the_command_exits_by_the_result(tmp_path):
+    (tmp_path / "mute.py").write_text(
+        "from stayline import Adapter\n"
+        "class Mute(Adapter):\n"
+        "    async def respond(self, context):\n"
+        "        yield 'words'\n"
+    )
+    good, bad = await asyncio.gather(
+        stayline("check-adapter", "echo"), stayline("check-adapter", "mute:Mute", cwd=tmp_path)
+    )
+    assert (good.status, bad.status) == (0, 1)
+    assert "FAILED  respond     TypeError: respond yields Audio, Text" in bad.out
