@@ -31,6 +31,10 @@ class Proxy:
         """For such a request, the connection is cut when its reply comes."""
         self._port = port
 
+    def aim_at(self, url):
+        """New connections go there."""
+        self._port = urlsplit(url).port
+
     def stall(self):
         """The connections that are open now fall silent both ways, without closing."""
         for pipe in self.pipes:

@@ -1,0 +1,119 @@
+"""A recorded human sentence, real models, and processes killed during the answer."""
+
+import asyncio
+import difflib
+import re
+
+import pytest
+
+from broker.keys import process_name
+from stayline import Audio, AudioFormat, connect, events
+from stayline_cli.recording import SENTENCE, read_recording
+from tests.support.calls import ask, next_of
+from tests.support.command import stayline
+
+pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
+
+MODELS = ["-ostt=openai/whisper-base", "-ochat=HuggingFaceTB/SmolLM2-135M-Instruct"]
+SMALL = [*MODELS, "-omax_tokens=70"]
+FORMATS = dict.fromkeys(("input_format", "output_format"), AudioFormat("pcm16", 16_000))
+STORY = "Whatever the user says, tell a story about it in five short sentences."
+
+
+def words(text):
+    return re.findall(r"[a-z]+", text.lower())
+
+
+async def speak(call, speech):
+    for frame in speech.frames(0.1):
+        await call.append_audio(frame)
+    await call.commit()
+    return (await next_of(call, events.InputTranscribed)).transcript
+
+
+async def hear_out(call, after_first_sentence=None):
+    """The reply's sentences, and its sound."""
+    sentences, sound = [], b""
+    while not isinstance(event := await anext(call), events.ResponseDone):
+        if isinstance(event, events.TranscriptDelta):
+            sentences.append(event.delta)
+            if after_first_sentence and len(sentences) == 1:
+                await after_first_sentence()
+        elif isinstance(event, events.AudioDelta):
+            sound += event.delta
+    assert event.response.status == "completed"
+    assert event.response.output[0].content[0].transcript == "".join(sentences)
+    return sentences, Audio(sound, FORMATS["output_format"])
+
+
+async def test_the_answer_is_whole_although_its_gateway_is_killed(stack, store):
+    first, second, _ = await asyncio.gather(
+        stack.gateway(), stack.gateway(), stack.worker("voice", *SMALL)
+    )
+    async with connect(
+        [first.url, second.url], model="voice", instructions=STORY, **FORMATS
+    ) as call:
+
+        async def kill_the_gateway():
+            await first.process.kill()
+            assert (await store.lease(call.session.id)).operations, "the model had finished"
+
+        heard = await speak(call, read_recording(SENTENCE))
+        sentences, sound = await hear_out(call, kill_the_gateway)
+        assert (call.gateway, call.resumes) == (second.url, 1)
+    assert words(heard) == words("He was not an ill-disposed young man")
+    async with connect(second.url, model="voice", **FORMATS) as listener:
+        spoken = await speak(listener, sound)
+    assert len(sentences) > 1
+    # Whisper mishears a word now and then. A lost or repeated sentence is far more than that.
+    assert difflib.SequenceMatcher(None, words(spoken), words("".join(sentences))).ratio() > 0.9
+
+
+async def test_the_answer_goes_on_without_a_repeat_when_its_worker_is_killed(stack, store):
+    gateway = await stack.gateway()
+    for _ in range(2):
+        await stack.worker("voice", *SMALL)
+
+    async def answer(kill):
+        async with connect(gateway.url, model="voice", instructions=STORY, **FORMATS) as call:
+
+            async def kill_the_worker():
+                worker = (await store.lease(call.session.id)).worker
+                await stack.nodes[process_name(worker)].process.kill()
+
+            await speak(call, read_recording(SENTENCE))
+            sentences, _ = await hear_out(call, kill and kill_the_worker)
+            return sentences, (await store.lease(call.session.id)).term
+
+    undisturbed, _ = await answer(kill=False)
+    assert await answer(kill=True) == (undisturbed, 2)
+
+
+async def test_text_in_and_out_with_models_from_folders(stack, tmp_path):
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    for name in (voice, f"{voice}.json"):
+        (tmp_path / name.rpartition("/")[2]).symlink_to(
+            hf_hub_download("rhasspy/piper-voices", name)
+        )
+    chat = snapshot_download(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
+    )
+    gateway, _ = await asyncio.gather(
+        stack.gateway(),
+        stack.worker("voice", MODELS[0], f"-ochat={chat}", f"-otts={tmp_path}", "-omax_tokens=20"),
+    )
+    async with connect(gateway.url, model="voice", modalities=["text"]) as call:
+        assert "Paris" in await ask(call, "What is the capital of France?")
+        await call.send_text("word " * 10_000)
+        assert (await next_of(call, events.Error)).error.code == "context_length_exceeded"
+        await next_of(call, events.ResponseDone)
+        assert "Rome" in await ask(call, "What is the capital of Italy?")
+
+
+async def test_it_conforms_and_names_a_model_that_it_cannot_load(tmp_path):
+    result = await stayline("check-adapter", "voice", *MODELS, "-omax_tokens=16")
+    assert result.status == 0, result
+    result = await stayline("check-adapter", "voice", f"-ostt={tmp_path}")
+    assert f"Cannot load stt={tmp_path}" in result.failure()

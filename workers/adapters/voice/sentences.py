@@ -1,0 +1,31 @@
+"""Cuts text into sentences as it is written. Joined, they are the text again."""
+
+import re
+
+_END = re.compile(
+    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\b\w)[.!?…]+[\"'”)]*(?=\s)"
+    r"|[!?]+(?=\s)|[\u3002\uff01\uff1f]|(?<=\S)(?=[^\S\n]*\n)"
+)
+# It keeps a delta well under the 1 MiB that common WebSocket clients accept.
+_LONGEST = 160
+
+
+class Sentences:
+    def __init__(self) -> None:
+        self.rest = ""
+
+    def add(self, text: str) -> list[str]:
+        self.rest += text
+        complete = []
+        while cut := self._first_end():
+            complete.append(self.rest[:cut])
+            self.rest = self.rest[cut:]
+        return complete
+
+    def _first_end(self) -> int:
+        if end := _END.search(self.rest, 0, _LONGEST):
+            return end.end()
+        if len(self.rest) <= _LONGEST:
+            return 0
+        after_comma = self.rest.rfind(", ", _LONGEST // 2, _LONGEST) + 1
+        return after_comma or max(self.rest.rfind(" ", 1, _LONGEST), 0) or _LONGEST
