@@ -1,6 +1,7 @@
 """The longest silence that each caller hears when a process is taken from under its call."""
 
 import asyncio
+import gc
 import signal
 import time
 
@@ -53,6 +54,8 @@ async def silences(fault: tuple[str, signal.Signals] | None, calls: int) -> list
 @asynchronous
 async def main(faults: tuple[str, ...], calls: int, rounds: int) -> None:
     """Report the longest gap between two audio deltas of a call, in ms. With no fault it is 20."""
+    # Or this process's own collections would be heard as silence.
+    gc.freeze()
     rows = []
     with ProgressLine() as progress:
         for name in faults or FAULTS:

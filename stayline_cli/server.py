@@ -1,6 +1,7 @@
 """What a gateway's and a worker's process share: flags, the admin port, signals and the exit."""
 
 import asyncio
+import gc
 import os
 import re
 import resource
@@ -89,6 +90,8 @@ class Server:
 
     async def serve(self, service: Service, broker: Broker, **facts: object) -> None:
         """Returns once the service has drained."""
+        # A full collection would walk every imported module and model, and stall every call.
+        gc.freeze()
         self._admin.running = service, broker
         _log.info("started", name=self.flags.name, **facts, admin=self._admin_address)
         await service.drained.wait()

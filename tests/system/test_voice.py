@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
 MODELS = ["-ostt=openai/whisper-base", "-ochat=HuggingFaceTB/SmolLM2-135M-Instruct"]
 SMALL = [*MODELS, "-omax_tokens=70"]
 FORMATS = dict.fromkeys(("input_format", "output_format"), AudioFormat("pcm16", 16_000))
-STORY = "Whatever the user says, tell a story about it in five short sentences."
+STORY = "Tell me a long story about the man that I describe next."
 
 
 def words(text):
@@ -25,6 +25,7 @@ def words(text):
 
 
 async def speak(call, speech):
+    await call.send_text(STORY, respond=False)
     for frame in speech.frames(0.1):
         await call.append_audio(frame)
     await call.commit()
@@ -51,7 +52,7 @@ async def test_the_answer_is_whole_although_its_gateway_is_killed(stack, store):
         stack.gateway(), stack.gateway(), stack.worker("voice", *SMALL)
     )
     async with connect(
-        [first.url, second.url], model="voice", instructions=STORY, **FORMATS
+        [first.url, second.url], model="voice", **FORMATS
     ) as call:
 
         async def kill_the_gateway():
@@ -75,7 +76,7 @@ async def test_the_answer_goes_on_without_a_repeat_when_its_worker_is_killed(sta
         await stack.worker("voice", *SMALL)
 
     async def answer(kill):
-        async with connect(gateway.url, model="voice", instructions=STORY, **FORMATS) as call:
+        async with connect(gateway.url, model="voice", **FORMATS) as call:
 
             async def kill_the_worker():
                 worker = (await store.lease(call.session.id)).worker
