@@ -15,7 +15,7 @@ from stayline import StaylineError
 _TURN_ENTRIES = 32
 _TURN_BYTES = 64 * 1024
 # Clients may acknowledge every event. Redis hears of it at most this often.
-_ACK_INTERVAL = 0.25
+_ACK_INTERVAL = 0.5
 
 
 class _Unsent(NamedTuple):
@@ -65,6 +65,18 @@ class Attachment(Hold):
         if (await self._home.store.attempt(call)).outcome != "ok":
             self.catch_up()
 
+    def retire_old_token(self) -> None:
+        """A touch that the client's input need not wait for."""
+        # An append does it too.
+        if not self._unsent:
+            self._home.spawn(self._touch_until_stored)
+
+    async def _touch_until_stored(self) -> None:
+        while self.loss is None:
+            with suppress(StaylineError):
+                return await self.touch("attach")
+            await asyncio.sleep(_ACK_INTERVAL)
+
     def acknowledge(self, number: int) -> None:
         """The client has the events up to here, so they may be trimmed."""
         if number > self._received:
@@ -76,13 +88,13 @@ class Attachment(Hold):
     async def _store_acks(self) -> None:
         stored = 0
         while stored < self._received and self.loss is None:
+            await asyncio.sleep(_ACK_INTERVAL)
             call = messages.Acknowledge(
                 session=self.session_id, fence=self.fence, cursor=self._received
             )
             with suppress(StaylineError):
                 await self._home.store.attempt(call)
                 stored = call.cursor
-            await asyncio.sleep(_ACK_INTERVAL)
         self._acknowledging = False
 
     def _has_unsent(self) -> bool:

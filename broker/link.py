@@ -3,12 +3,13 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import anyio
+import hiredis
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection, Connection, parse_url
 
@@ -16,6 +17,8 @@ from broker.metrics import REDIS_FAILURES
 from stayline import StaylineError
 
 Command = Sequence[str | bytes | int]
+
+_pack: Callable[[Any], bytes] = hiredis.pack_command
 
 _REPLY_TIMEOUT = 3.0
 _SLOWEST_BYTES_PER_SECOND = 2**20
@@ -92,8 +95,9 @@ class Link:
     async def pipeline(self, commands: Sequence[Command], *, blocks_for: float = 0) -> list[Any]:
         """Send commands together. An error reply stands in its command's place."""
         connection = self._connection
-        packed = connection.pack_commands(commands)
-        allowed = self._timeout + blocks_for + sum(map(len, packed)) / _SLOWEST_BYTES_PER_SECOND
+        # redis-py would first encode each argument in Python, and a batch has hundreds.
+        packed = b"".join(map(_pack, map(tuple, commands)))
+        allowed = self._timeout + blocks_for + len(packed) / _SLOWEST_BYTES_PER_SECOND
         replies: list[Any] = []
         try:
             async with asyncio.timeout(allowed):

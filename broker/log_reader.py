@@ -14,6 +14,8 @@ Deliver = Callable[[int, list[str]], None]
 
 Spawn = Callable[[Callable[[], Coroutine[Any, Any, None]]], object]
 
+_MOST_EARLY = 16
+
 
 class LogReader:
     """Delivers each entry once, in order.
@@ -47,15 +49,17 @@ class LogReader:
         self._behind = False
         self._reading = False
         self._stopped = False
+        self._early: list[Copy] = []
 
     def stop(self) -> None:
         self._stopped = True
 
     def offer(self, copy: Copy) -> None:
-        in_step = copy.entries and copy.first <= self._cursor + 1
-        # While the lease is being read, a copy may be meant for this reader's replacement.
-        # And a log's first entry comes with a lease worth reading: the session has begun.
-        if self._reading or self._cursor == 0 or not in_step:
+        if self._reading and copy.entries and len(self._early) < _MOST_EARLY:
+            # It may be meant for this reader's replacement, which only the lease can tell.
+            self._early.append(copy)
+        # A log's first entry comes with a lease worth reading: the session has begun.
+        elif self._reading or not copy.entries or self._cursor < max(copy.first - 1, 1):
             self.catch_up()
         else:
             self._accept(copy.first, copy.entries)
@@ -74,7 +78,7 @@ class LogReader:
     async def _read_until_level(self) -> None:
         backoff = Backoff()
         while self._behind and not self._stopped:
-            self._behind = False
+            self._behind, self._early = False, []
             try:
                 await self._read_page()
             except StaylineError as error:
@@ -82,7 +86,10 @@ class LogReader:
                     self._broken()
                 self._behind = True
                 await backoff.wait()
-        self._reading = False
+        self._reading, early, self._early = False, self._early, []
+        for copy in early:
+            if not self._stopped:
+                self.offer(copy)
 
     async def _read_page(self) -> None:
         page = await self._store.page(self._session_id, self._log, self._cursor)

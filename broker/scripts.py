@@ -1,5 +1,6 @@
 """Loads the Lua scripts and runs them."""
 
+import asyncio
 import hashlib
 import re
 from collections.abc import Sequence
@@ -38,6 +39,14 @@ def _expand(path: str, included: set[str]) -> str:
 def _load(name: str) -> tuple[str, str]:
     source = _expand(name, set())
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+async def preload(link: Caller) -> None:
+    """Or the first rush of resumes, when time matters most, would find its scripts missing.
+    Where that is not allowed, each is loaded by its first use."""
+    names = [path.name for path in (files("broker") / "lua").iterdir() if path.is_file()]
+    loads = (link.call(("SCRIPT", "LOAD", _load(name.removesuffix(".lua"))[0])) for name in names)
+    await asyncio.gather(*loads, return_exceptions=True)
 
 
 async def run_script(

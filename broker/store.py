@@ -12,7 +12,7 @@ from broker.lease import Fence, Lease, Route
 from broker.link import Backoff, Caller, Command, Endpoint, Unavailable, shared_link
 from broker.messages import ControlCall, LogName, Reply
 from broker.refusals import error_for
-from broker.scripts import run_script
+from broker.scripts import preload, run_script
 from stayline import StaylineError
 
 _T = TypeVar("_T")
@@ -165,4 +165,6 @@ async def open_store(
             raise StaylineError(
                 "shards_differ", f"{key} at {endpoint} has {stored.shards} shard(s), not {shards}"
             )
+        if create:
+            await preload(control)
         yield Store(endpoint, [ShardKeys(prefix, n) for n in range(stored.shards)], control, bulk)

@@ -68,8 +68,12 @@ class Inbound:
 
     async def handle(self, text: str) -> None:
         EVENTS_RECEIVED.inc()
+        await self._route(text)
         if self._old_token_holds:
-            await self._touch("attach")
+            self._old_token_holds = False
+            self._attachment.retire_old_token()
+
+    async def _route(self, text: str) -> None:
         try:
             envelope = peek(text)
         except Rejected as rejected:
@@ -110,17 +114,13 @@ class Inbound:
             self._receipts.on_ack(event.server_event_seq)
             self._attachment.acknowledge(self._receipts.received)
         elif isinstance(event, events.SessionHeartbeat):
-            await self._touch("heartbeat")
+            with suppress(StaylineError):
+                await self._attachment.touch("heartbeat")
             self._outbox.reply(events.HeartbeatAck(session_id=self._attachment.session_id))
         else:
             raise StaylineError(
                 "unsupported_session_resume", "session.resume must be a socket's first message"
             )
-
-    async def _touch(self, activity: Activity) -> None:
-        with suppress(StaylineError):
-            await self._attachment.touch(activity)
-            self._old_token_holds = False
 
     async def _stall(self) -> None:
         """Stop reading until the worker has caught up, and end the session if it never does."""

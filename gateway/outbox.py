@@ -12,7 +12,7 @@ from gateway.socket import Socket, render
 from stayline import events
 
 _MOST_REPLIES = 64
-_INPUT_ACK_INTERVAL = 0.05
+_INPUT_ACK_INTERVAL = 0.25
 
 
 class Outbox:

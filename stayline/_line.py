@@ -5,7 +5,6 @@ from collections import deque
 from contextlib import suppress
 
 import aiohttp
-import anyio
 import msgspec
 
 from stayline import events
@@ -104,17 +103,16 @@ class Line:
         return socket
 
     async def _use(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        writing = asyncio.create_task(self._write(socket))
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._write, socket)
-                with suppress(MissedEvent, msgspec.DecodeError, aiohttp.ClientError, OSError):
-                    async for message in socket:
-                        if message.type is aiohttp.WSMsgType.TEXT:
-                            self._accept(events.decode_server_event(message.data))
-                        if self.ending is not None:
-                            break
-                tasks.cancel_scope.cancel()
+            with suppress(MissedEvent, msgspec.DecodeError, aiohttp.ClientError, OSError):
+                async for message in socket:
+                    if message.type is aiohttp.WSMsgType.TEXT:
+                        self._accept(events.decode_server_event(message.data))
+                    if self.ending is not None:
+                        break
         finally:
+            writing.cancel()
             await hang_up(socket)
 
     def _accept(self, event: events.ServerEvent) -> None:
@@ -149,14 +147,14 @@ class Line:
         with suppress(aiohttp.ClientError, OSError):
             while True:
                 self._sendable.clear()
-                frames = []
+                frames = self._input.take_unsent()
                 if self._cursor.consumed > self._acked:
                     self._acked = self._cursor.consumed
                     frames.append(_encode(events.EventAck(server_event_seq=self._acked)))
                 if self._keepalive and loop.time() - last_heartbeat >= self._keepalive:
                     last_heartbeat = loop.time()
                     frames.append(_encode(events.SessionHeartbeat()))
-                for frame in frames + self._input.take_unsent():
+                for frame in frames:
                     await socket.send_frame(frame, aiohttp.WSMsgType.TEXT)
                 timer = loop.call_later(min(self._keepalive or 1, 1), self._sendable.set)
                 await self._sendable.wait()

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+from contextlib import suppress
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -13,18 +14,29 @@ from stayline_cli.terminal import printable
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
 
 
+class _StandardError:
+    """A log that cannot be written, to a full disk or a closed pipe, must not end a call."""
+
+    def info(self, line: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(f"{line}\n")
+
+    warning = error = info
+
+
 def configure_logs(format: str) -> None:
     shared: list[Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper("iso", key="time"),
         structlog.processors.format_exc_info,
     ]
+    render: Processor = structlog.processors.JSONRenderer() if format == "json" else _render
     structlog.configure(
-        processors=[*shared, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        logger_factory=lambda: logging.getLogger("stayline"),
-        wrapper_class=structlog.stdlib.BoundLogger,
+        processors=[*shared, render],
+        logger_factory=_StandardError,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        cache_logger_on_first_use=True,
     )
-    render = structlog.processors.JSONRenderer() if format == "json" else _render
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
@@ -33,7 +45,6 @@ def configure_logs(format: str) -> None:
         )
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("stayline").setLevel(logging.INFO)
     logging.captureWarnings(True)
 
 
