@@ -51,9 +51,7 @@ async def test_the_answer_is_whole_although_its_gateway_is_killed(stack, store):
     first, second, _ = await asyncio.gather(
         stack.gateway(), stack.gateway(), stack.worker("voice", *SMALL)
     )
-    async with connect(
-        [first.url, second.url], model="voice", **FORMATS
-    ) as call:
+    async with connect([first.url, second.url], model="voice", **FORMATS) as call:
 
         async def kill_the_gateway():
             await first.process.kill()
