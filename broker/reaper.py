@@ -18,7 +18,7 @@ from stayline import StaylineError
 _log = structlog.get_logger()
 
 BATCH = 32
-_LONGEST_PAUSE = 0.1
+_LONGEST_PAUSE = 0.05
 
 
 class Reaper:
