@@ -83,6 +83,10 @@ class Liveness:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([stopped])
 
+    async def _pass_on(self, orders: list[str]) -> None:
+        """In a task, since anyio cannot find its event loop from a plain callback."""
+        self.on_orders(orders)
+
     # All that follows runs in the thread.
 
     async def _live(self) -> None:
@@ -131,7 +135,7 @@ class Liveness:
         )
         keys = [*shard.of_fleet, shard.feed(process), shard.orders(process)]
         if orders := (await run_script(self._link, "heartbeat", keys, heartbeat)).orders:
-            self._main_loop.call_soon_threadsafe(lambda: self.on_orders(orders))
+            asyncio.run_coroutine_threadsafe(self._pass_on(orders), self._main_loop)
 
     def _stall(self) -> float:
         """How long the event loop has left a callback waiting."""

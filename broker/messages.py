@@ -99,7 +99,7 @@ class Acknowledge(ControlCall, kw_only=True):
 
 class LetGo(ControlCall, kw_only=True):
     fence: Fence
-    hung: bool = False
+    hung_for_ms: int | None = None
 
 
 class End(ControlCall, kw_only=True):

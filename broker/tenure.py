@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from broker.hold import Hold, Home, byte_size
-from broker.lease import Lease
+from broker.lease import Lease, milliseconds
 from broker.messages import Checkpoint, Commit, LetGo, Operation
 
 _TURN_ENTRIES = 32
@@ -72,9 +72,10 @@ class Tenure(Hold):
             await self._next_settle()
         await self.wait_under(most_unacknowledged)
 
-    async def give_up_as_hung(self) -> None:
-        """Let go of a session whose step never ended. The second time, that ends the session."""
-        await self._let_go(LetGo(session=self.session_id, fence=self.fence, hung=True))
+    async def give_up_as_hung(self, step_timeout: float) -> None:
+        """Let go of a session whose step never ended. Twice in a row, that ends the session."""
+        waited = milliseconds(step_timeout)
+        await self._let_go(LetGo(session=self.session_id, fence=self.fence, hung_for_ms=waited))
 
     def _has_unsent(self) -> bool:
         return self._wanted

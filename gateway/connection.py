@@ -1,7 +1,9 @@
 """One attached socket, from its greeting to its goodbye."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 import anyio
 import msgspec
@@ -32,9 +34,16 @@ class Connection:
         self._receipts = Receipts(admission.resumed_from or 0)
         self._outbox = Outbox(socket, self._receipts, self._greeting)
         self._inbound = Inbound(
-            socket, attachment, self._outbox, self._receipts, settings.backpressure_timeout
+            socket,
+            attachment,
+            self._outbox,
+            self._receipts,
+            settings.backpressure_timeout,
+            self._spawn,
         )
         self._scope = anyio.CancelScope()
+        self._tasks = anyio.create_task_group()
+        self._last_event = ""
         self._log = structlog.get_logger().bind(
             session=attachment.session_id, generation=attachment.fence.number
         )
@@ -57,7 +66,7 @@ class Connection:
         self._attachment.listen(self._deliver, self._on_loss)
         try:
             with self._scope:
-                async with anyio.create_task_group() as tasks:
+                async with self._tasks as tasks:
                     tasks.start_soon(self._read)
                     tasks.start_soon(self._ping)
                     with suppress(ConnectionError):
@@ -68,9 +77,13 @@ class Connection:
             await self._leave()
             await self._say_goodbye(loss)
 
+    def _spawn(self, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if not self._scope.cancel_called:
+            self._tasks.start_soon(chore)
+
     async def _read(self) -> None:
         if self._admission.first_event is not None:
-            await self._inbound.handle(self._admission.first_event)
+            self._inbound.handle(self._admission.first_event)
         with suppress(ConnectionError):
             await self._inbound.run()
         self._scope.cancel()
@@ -86,6 +99,7 @@ class Connection:
 
     def _deliver(self, first: int, entries: list[str]) -> None:
         self._outbox.add_logged(entries)
+        self._last_event = entries[-1]
 
     def _greeting(self) -> bytes | None:
         attachment, lease = self._attachment, self._attachment.lease
@@ -148,7 +162,7 @@ class Connection:
             error = _never_opened(loss.reason, self._attachment.lease.model)
             OPENS.labels(error.code).inc()
             await goodbye(WSCloseCode.TRY_AGAIN_LATER, error.code, error_event(error))
-        elif loss.reason == "state_lost":
+        elif loss.reason == "state_lost" and '"event_id":"evt_end"' not in self._last_event:
             # A log that has lost entries cannot be trusted to carry the news.
             closed = events.SessionClosed(session_id=session_id, reason=loss.reason)
             await goodbye(WSCloseCode.OK, loss.reason, closed)

@@ -66,6 +66,9 @@ async def _first_event(socket: Socket) -> tuple[str, Envelope] | None:
             try:
                 return message.data, peek(message.data)
             except Rejected as rejected:
+                # Only a session can use up its number.
+                if (number := rejected.envelope.client_event_seq) is not None:
+                    return message.data, Envelope("", number)
                 await socket.send_event(error_event(rejected.error, rejected.envelope.event_id))
     return None
 

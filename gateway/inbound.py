@@ -8,6 +8,7 @@ from aiohttp import WSMsgType
 
 from broker import Attachment
 from broker.lease import Activity
+from broker.log_reader import Spawn
 from gateway.envelope import Envelope, InputNumbers, Rejected, peek
 from gateway.metrics import EVENTS_RECEIVED
 from gateway.outbox import Outbox
@@ -16,6 +17,7 @@ from gateway.socket import Socket, binary_frame, error_event
 from stayline import StaylineError, events
 
 MAX_BACKLOG = 16 * 2**20
+_ACKED_BACKLOG = MAX_BACKLOG // 2
 
 _FOR_THE_GATEWAY = frozenset({"session.event_ack", "session.heartbeat", "session.resume"})
 _CLOSES = frozenset({"session.close", "close", "close_session"})
@@ -35,7 +37,11 @@ class Inbound:
         outbox: Outbox,
         receipts: Receipts,
         backpressure_timeout: float,
+        spawn: Spawn,
     ) -> None:
+        self._spawn = spawn
+        self._withholding = False
+        self._heartbeats = 0
         self._socket = socket
         self._attachment = attachment
         self._outbox = outbox
@@ -54,7 +60,7 @@ class Inbound:
         """Returns when the socket has closed."""
         async for message in self._socket:
             if message.type is WSMsgType.TEXT:
-                await self.handle(message.data)
+                self.handle(message.data)
             elif message.type is WSMsgType.PONG:
                 self._receipts.on_pong(bytes(message.data))
             elif message.type is WSMsgType.PING:
@@ -66,21 +72,21 @@ class Inbound:
             if self._outbox.full:
                 await self._outbox.wait_for_room()
 
-    async def handle(self, text: str) -> None:
+    def handle(self, text: str) -> None:
         EVENTS_RECEIVED.inc()
-        await self._route(text)
+        self._route(text)
         if self._old_token_holds:
             self._old_token_holds = False
             self._attachment.retire_old_token()
 
-    async def _route(self, text: str) -> None:
+    def _route(self, text: str) -> None:
         try:
             envelope = peek(text)
         except Rejected as rejected:
             return self._reject(rejected)
         try:
             if envelope.type in _FOR_THE_GATEWAY:
-                await self._answer(events.decode_client_event(text))
+                self._answer(events.decode_client_event(text))
             elif self._is_new(envelope):
                 self._attachment.append(
                     text,
@@ -100,7 +106,18 @@ class Inbound:
 
     def _on_stored(self, number: int) -> None:
         self._stored = number
-        self._outbox.acknowledge_input(number)
+        if not self._attachment.may_be_over(_ACKED_BACKLOG):
+            self._outbox.acknowledge_input(number)
+        elif not self._withholding:
+            self._withholding = True
+            self._spawn(self._acknowledge_later)
+
+    async def _acknowledge_later(self) -> None:
+        """A client that waits for acks stops by itself, and its socket can still be read. If that
+        stopped too, so would its event acks, which the worker may be waiting for."""
+        await self._attachment.wait_under(_ACKED_BACKLOG)
+        self._withholding = False
+        self._outbox.acknowledge_input(self._stored)
 
     def _reject(self, rejected: Rejected) -> None:
         number = rejected.envelope.client_event_seq
@@ -109,18 +126,28 @@ class Inbound:
                 self._attachment.append(None, client_seq=number)
         self._outbox.reply(error_event(rejected.error, rejected.envelope.event_id))
 
-    async def _answer(self, event: events.ClientEvent) -> None:
+    def _answer(self, event: events.ClientEvent) -> None:
         if isinstance(event, events.EventAck):
             self._receipts.on_ack(event.server_event_seq)
             self._attachment.acknowledge(self._receipts.received)
         elif isinstance(event, events.SessionHeartbeat):
-            with suppress(StaylineError):
-                await self._attachment.touch("heartbeat")
-            self._outbox.reply(events.HeartbeatAck(session_id=self._attachment.session_id))
+            self._heartbeats += 1
+            if self._heartbeats == 1:
+                self._spawn(self._answer_heartbeats)
         else:
             raise StaylineError(
                 "unsupported_session_resume", "session.resume must be a socket's first message"
             )
+
+    async def _answer_heartbeats(self) -> None:
+        """Beside the reading, which must not wait for Redis."""
+        while owed := self._heartbeats:
+            with suppress(StaylineError):
+                await self._attachment.touch("heartbeat")
+            for _ in range(owed):
+                await self._outbox.wait_for_room()
+                self._outbox.reply(events.HeartbeatAck(session_id=self._attachment.session_id))
+            self._heartbeats -= owed
 
     async def _stall(self) -> None:
         """Stop reading until the worker has caught up, and end the session if it never does."""
@@ -147,5 +174,5 @@ def _close_reason(text: str) -> str | None:
     """A malformed close is no close. The worker says what is wrong with it."""
     with suppress(StaylineError):
         if isinstance(event := events.decode_client_event(text), events.SessionClose):
-            return event.reason or "client_close"
+            return event.final_reason
     return None

@@ -19,6 +19,7 @@ from stayline._contexts import (
 from stayline._conversation import (
     Capabilities,
     Chunk,
+    FunctionCall,
     InputTranscript,
     Item,
     ItemStatus,
@@ -26,6 +27,11 @@ from stayline._conversation import (
     Role,
     Settings,
     Text,
+    Tool,
+    ToolChoice,
+    Transcription,
+    TurnDetection,
+    Usage,
 )
 from stayline._errors import ConnectionFailed, ErrorInfo, EventGap, SessionEnded, StaylineError
 from stayline._sound import Audio, AudioFormat, Encoding
@@ -44,6 +50,7 @@ __all__ = [
     "Encoding",
     "ErrorInfo",
     "EventGap",
+    "FunctionCall",
     "InputContext",
     "InputTranscript",
     "InterruptContext",
@@ -63,6 +70,11 @@ __all__ = [
     "SnapshotContext",
     "StaylineError",
     "Text",
+    "Tool",
+    "ToolChoice",
+    "Transcription",
+    "TurnDetection",
+    "Usage",
     "connect",
     "events",
 ]

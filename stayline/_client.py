@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from ssl import SSLContext
 
 import aiohttp
+from msgspec.structs import asdict
 
 from stayline import events
-from stayline._conversation import Modality, Role
+from stayline._conversation import Modality, Tool, TurnDetection
 from stayline._dialer import Dialer, realtime_url
 from stayline._errors import StaylineError
 from stayline._line import Line
 from stayline._sound import AudioFormat
+from stayline.events._objects import Author
 
 _DEFAULT_FORMAT = AudioFormat()
 _HANG_UP_TIMEOUT = 2.0
@@ -27,7 +30,7 @@ class Call:
     def __init__(self, line: Line, dialer: Dialer) -> None:
         self._line = line
         self._dialer = dialer
-        self._closing = False
+        self._closing: str | None = None
 
     @property
     def session(self) -> events.SessionInfo:
@@ -50,7 +53,8 @@ class Call:
         event = await self._line.receive()
         if event is not None:
             return event
-        if self._closing and isinstance(self._line.ending, events.SessionClosed):
+        ending = self._line.ending
+        if isinstance(ending, events.SessionClosed) and ending.reason == self._closing:
             raise StopAsyncIteration
         raise self._line.failure()
 
@@ -59,7 +63,8 @@ class Call:
         if isinstance(event, events.SessionResume | events.SessionHeartbeat | events.EventAck):
             raise StaylineError("bad_event", f"The client sends {type(event).__name__} itself")
         await self._line.send(event)
-        self._closing |= isinstance(event, events.SessionClose)
+        if isinstance(event, events.SessionClose):
+            self._closing = self._closing or event.final_reason
 
     async def flush(self) -> None:
         """Wait until Redis has everything that was sent so far."""
@@ -74,9 +79,15 @@ class Call:
     async def clear_audio(self) -> None:
         await self.send(events.InputClear())
 
-    async def send_text(self, text: str, *, role: Role = "user", respond: bool = True) -> None:
+    async def send_text(self, text: str, *, role: Author = "user", respond: bool = True) -> None:
         content = [events.ContentPart(type="input_text", text=text)]
         await self.send(events.ItemCreate(item=events.NewItem(role=role, content=content)))
+        if respond:
+            await self.create_response()
+
+    async def send_tool_output(self, call_id: str, output: str, *, respond: bool = True) -> None:
+        item = events.NewItem(type="function_call_output", call_id=call_id, output=output)
+        await self.send(events.ItemCreate(item=item))
         if respond:
             await self.create_response()
 
@@ -94,7 +105,7 @@ class Call:
         await self.send(events.PlaybackAck(played_ms=played_ms, response_id=response_id))
 
     async def close(self) -> None:
-        """End the session once a running response has finished. Its events can still be read."""
+        """End the session after a running response, or 10 s of it. Its events can still be read."""
         if self._line.ending is None and not self._closing:
             await self.send(events.SessionClose())
         await self._line.wait_ended()
@@ -112,6 +123,8 @@ async def connect(
     gateways: str | Sequence[str],
     *,
     model: str | None = None,
+    api_key: str | None = None,
+    ssl: SSLContext | None = None,
     input_format: AudioFormat = _DEFAULT_FORMAT,
     output_format: AudioFormat = _DEFAULT_FORMAT,
     modalities: Sequence[Modality] | None = None,
@@ -119,6 +132,8 @@ async def connect(
     voice: str | None = None,
     temperature: float | None = None,
     metadata: Mapping[str, str] | None = None,
+    tools: Sequence[Tool] | None = None,
+    turn_detection: TurnDetection | None = None,
     link_timeout: float = 5.0,
     resume_timeout: float = 30.0,
     keepalive: float | None = 30.0,
@@ -137,6 +152,8 @@ async def connect(
         voice=voice,
         temperature=temperature,
         metadata=None if metadata is None else dict(metadata),
+        tools=None if tools is None else [events.ToolConfig(**asdict(tool)) for tool in tools],
+        turn_detection=events.TurnDetectionConfig.of(turn_detection),
         input_audio_format=input_format.encoding,
         output_audio_format=output_format.encoding,
         audio=events.AudioConfig(
@@ -144,7 +161,11 @@ async def connect(
             output=events.StreamConfig(sample_rate_hz=output_format.sample_rate),
         ),
     )
-    async with aiohttp.ClientSession() as http:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise StaylineError("invalid_api_key", "An API key holds only printable ASCII")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else None
+    connector = aiohttp.TCPConnector(ssl=ssl or True)
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as http:
         dialer = Dialer(http, [realtime_url(address, model) for address in addresses], link_timeout)
         socket, greeting = await dialer.open(events.SessionUpdate(session=config))
         line = Line(dialer, greeting, resume_timeout, keepalive)

@@ -5,7 +5,7 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
-from stayline._conversation import Item, Modality, Settings
+from stayline._conversation import FunctionCall, Item, Modality, Settings, Tool, ToolChoice
 from stayline._sound import Audio
 
 
@@ -35,6 +35,7 @@ class Progress(Struct, frozen=True, kw_only=True):
     """Counted as the adapter yielded them, before any conversion."""
     transcript: str = ""
     text: str = ""
+    calls: tuple[FunctionCall, ...] = ()
 
 
 class LoadContext(Struct, frozen=True, kw_only=True):
@@ -48,7 +49,7 @@ class SessionContext(Struct, frozen=True, kw_only=True):
 
 class InputContext(SessionContext, frozen=True, kw_only=True):
     input: Audio | Item
-    """A frame of audio, or an item: committed speech or a text message."""
+    """A frame of audio, or an item: committed speech, a message or a tool's output."""
 
 
 class ResponseContext(SessionContext, frozen=True, kw_only=True):
@@ -60,6 +61,10 @@ class ResponseContext(SessionContext, frozen=True, kw_only=True):
     """The conversation up to this response, without what was said after it began."""
     instructions: str
     modalities: tuple[Modality, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    """If the client has named the tool to call, this is `required` and `tools` holds only that."""
+    max_output_tokens: int | None = None
     progress: Progress
     """Empty, unless this call continues a response that another worker began."""
     input: AsyncIterator[Audio | Item]

@@ -17,6 +17,10 @@ _SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # Refusals that say something about one gateway rather than about the session.
 _TRY_ANOTHER = ("redis_unavailable", "gateway_draining", "resume_raced")
+_REFUSALS = {
+    401: ("invalid_api_key", "The gateway did not accept the API key, or needs one"),
+    403: ("forbidden", "The gateway does not serve this host name or origin"),
+}
 
 
 def realtime_url(address: str, model: str | None) -> URL:
@@ -93,6 +97,8 @@ class Dialer:
                     await socket.send_frame(msgspec.json.encode(first), aiohttp.WSMsgType.TEXT)
                     return socket, await self._greeting(socket)
             except aiohttp.WSServerHandshakeError as error:
+                if error.status in _REFUSALS:
+                    raise StaylineError(*_REFUSALS[error.status]) from None
                 raise self._failure(f"answered HTTP {error.status}") from None
             except aiohttp.ClientConnectorError as error:
                 raise self._failure(f"cannot be reached: {error.os_error}") from None

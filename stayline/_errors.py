@@ -19,6 +19,8 @@ class StaylineError(Exception):
     """A failure with a stable `code`. If it is `retryable`, the same call may work later."""
 
     def __init__(self, code: str, message: str, *, retryable: bool = False) -> None:
+        # An adapter may raise this with anything, and it must still go on the wire.
+        code, message = (str(text).encode(errors="replace").decode() for text in (code, message))
         # Messages quote the offending input, which can be megabytes long.
         if len(message) > _LONGEST_MESSAGE:
             half = _LONGEST_MESSAGE // 2
@@ -26,7 +28,7 @@ class StaylineError(Exception):
         super().__init__(code, message)
         self.code = code
         self.message = message
-        self.retryable = retryable
+        self.retryable = bool(retryable)
 
     def __str__(self) -> str:
         return f"{self.message} ({self.code})"

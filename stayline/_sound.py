@@ -1,27 +1,29 @@
 """Mono audio and its format."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
-Encoding = Literal["pcm16", "pcm_f32le"]
+Encoding = Literal["pcm16", "pcm_f32le", "g711_ulaw", "g711_alaw"]
+
+_WIDTHS = {"pcm16": 2, "pcm_f32le": 4, "g711_ulaw": 1, "g711_alaw": 1}
 
 
 class AudioFormat(Struct, frozen=True):
-    """Mono, little-endian samples: 16-bit integers, or 32-bit floats from -1 to 1."""
+    """Mono, little-endian samples: 16-bit integers, 32-bit floats from -1 to 1, or G.711."""
 
     encoding: Encoding = "pcm16"
     sample_rate: int = 24_000
 
     def __post_init__(self) -> None:
-        if self.encoding not in get_args(Encoding):
-            raise ValueError(f"Unknown encoding {self.encoding!r}: use pcm16 or pcm_f32le")
+        if self.encoding not in _WIDTHS:
+            raise ValueError(f"Unknown encoding {self.encoding!r}: use {', '.join(_WIDTHS)}")
         if not isinstance(self.sample_rate, int) or self.sample_rate <= 0:
             raise ValueError(f"A sample rate is a positive int, not {self.sample_rate!r}")
 
     @property
     def sample_width(self) -> int:
-        return 2 if self.encoding == "pcm16" else 4
+        return _WIDTHS[self.encoding]
 
     def seconds(self, byte_count: int) -> float:
         return byte_count / (self.sample_width * self.sample_rate)

@@ -124,10 +124,13 @@ class Server:
     def _on_signal(self, *_: object) -> None:
         if self._admin.running is None:
             os._exit(0)
-        self._loop.call_soon_threadsafe(
-            self._admin.running[0].drain, 0 if self._signalled else None
-        )
+        draining = _drain(self._admin.running[0], 0 if self._signalled else None)
+        asyncio.run_coroutine_threadsafe(draining, self._loop)
         self._signalled = True
+
+
+async def _drain(service: Service, timeout: float | None) -> None:
+    service.drain(timeout)
 
 
 def _allow_many_sockets() -> None:

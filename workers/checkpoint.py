@@ -19,6 +19,7 @@ class Differ:
 
     def __init__(self, stored: State | None) -> None:
         self._stored = _fields(stored) if stored else {}
+        self._order = list(stored.entries) if stored else []
 
     def since_last(self, state: State) -> tuple[dict[str, str], list[str]]:
         """The fields to write, and the names of those to remove."""
@@ -28,6 +29,8 @@ class Differ:
             for name, value in self._stored.items()
             if value is not stored.get(name)
         }
+        if self._order != (order := list(state.entries)):
+            self._order, changed["order"] = order, encode(order)
         return changed | {"turn": encode(state.turn)}, list(stored.keys() - self._stored.keys())
 
 
@@ -35,6 +38,8 @@ def _fields(state: State) -> dict[str, object]:
     fields: dict[str, object] = {"settings": state.settings}
     fields.update((f"item:{place}", entry) for place, entry in state.entries.items())
     fields.update((f"input:{segment[0].number}", segment) for segment in state.ledger.segments)
+    if state.own_settings is not None:
+        fields["own_settings"] = state.own_settings
     if state.snapshot is not None:
         fields["snapshot"] = state.snapshot
     return fields
@@ -52,9 +57,10 @@ def restore(lease: Lease, fields: dict[str, str]) -> State:
             segments.append(decode(value, type=list[Part]))
     return State(
         settings=decode(fields["settings"], type=Settings),
+        own_settings=decode(fields.get("own_settings", "null"), type=Settings | None),
         turn=decode(fields["turn"], type=Turn),
         position=decode(lease.progress or "{}", type=Position),
-        entries=dict(sorted(entries.items())),
+        entries={place: entries[place] for place in decode(fields.get("order", "[]"))},
         ledger=Ledger(segments),
         snapshot=decode(fields["snapshot"], type=Snapshot) if "snapshot" in fields else None,
     )

@@ -1,16 +1,19 @@
 """Applies one session's commands in order. It never waits for a response."""
 
 import asyncio
+from collections.abc import Callable
 
 from broker.tenure import Tenure
 from stayline import Adapter
-from workers.duplex.commands import Interruption
-from workers.duplex.renderer import Ending
+from workers.dialects.commands import Interruption
+from workers.dialects.responses import Ending
+from workers.dialogue.dialogue import Scored
 from workers.guest import Guest, overrides
 from workers.inbox import Inbox
 from workers.recorder import Recorder
 from workers.responder import MOST_UNACKNOWLEDGED, Responder
 from workers.steps import Steps
+from workers.vad import Detector, Scorer
 
 # Above the response's limit, so that a client which has stopped reading can still interrupt.
 _MOST_UNACKNOWLEDGED = MOST_UNACKNOWLEDGED + 2**20
@@ -19,16 +22,26 @@ _STEPS_PER_TURN = 32
 
 class CommandLoop:
     def __init__(
-        self, adapter: Adapter, steps: Steps, tenure: Tenure, recorder: Recorder, inbox: Inbox
+        self,
+        adapter: Adapter,
+        steps: Steps,
+        tenure: Tenure,
+        recorder: Recorder,
+        inbox: Inbox,
+        new_detector: Callable[[], Detector],
     ) -> None:
         self.dialogue = recorder.dialogue
         self.guest = Guest(adapter, steps, recorder, tenure.lease)
         self.responder = Responder(adapter, steps, tenure, self.dialogue, self.guest, inbox.wake)
         self.takes_snapshots = overrides(adapter, "snapshot")
+        self.responder.ends_after_snapshot = self.takes_snapshots
         self._adapter = adapter
         self._tenure = tenure
         self.recorder = recorder
         self._inbox = inbox
+        self._new_detector = new_detector
+        self._scorer: Scorer | None = None
+        self._scored: tuple[int, Scored] = (0, ())
         self._stopping = False
         self._snapshot_due = False
         self._response_at_snapshot = self.dialogue.state.turn.response
@@ -44,13 +57,21 @@ class CommandLoop:
         turn = self.dialogue.state.turn
         while not self._stopping:
             for _ in range(_STEPS_PER_TURN):
+                if self.dialogue.conversation.unjoined:
+                    await self.guest.join_speech()
                 self.responder.follow()
                 await self.guest.catch_up()
                 if self._stopping:
                     break
-                if (question := self.dialogue.question()) is not None:
+                if self.responder.has_returned:
+                    await self.guest.take_snapshot("checkpoint")
+                    self.responder.conclude()
+                    self._response_at_snapshot = turn.response
+                elif (question := self.dialogue.question()) is not None:
                     respond = await self.guest.should_respond(question)
-                    self.dialogue.decide(question, respond=respond)
+                    # Left undecided, it is asked again by the next worker.
+                    if not self._stopping:
+                        self.dialogue.decide(question, respond=respond)
                 elif turn.closing and turn.response is None:
                     return turn.closing
                 elif self.takes_snapshots and self._state_has_moved():
@@ -68,25 +89,42 @@ class CommandLoop:
         await self.guest.arrive()
         await self.guest.catch_up()
         # These are only appends, whose effects the last worker has already committed.
+        self.dialogue.turn_taking.deciding = False
         while self.dialogue.applied < replay_through:
             await self._apply_next()
             await self.guest.catch_up()
+        self.dialogue.turn_taking.deciding = True
+        # A commit in this term shows that restoring the session did not crash the worker.
+        self._tenure.commit_soon()
         if self.dialogue.state.turn.response and not self._adapter.capabilities.continues_responses:
             self.dialogue.speaking.finish(Ending("incomplete", "worker_lost"))
 
     async def _apply_next(self) -> None:
         while not self._inbox:
             await self._inbox.wait()
-        self.recorder.apply(self._inbox.take())
+        scored = await self._score_next()
+        if self._inbox:
+            self.recorder.apply(self._inbox.take(), scored)
+
+    async def _score_next(self) -> Scored:
+        """The detector hears each append once, however long that then waits for its turn."""
+        command = self._inbox.peek()
+        if self._scored[0] != command.number:
+            self._scored = (command.number, ())
+            if (audio := self.dialogue.audio_to_score(command)) is not None:
+                self._scorer = self._scorer or Scorer(self._new_detector())
+                self._scored = (command.number, await self._scorer.score(audio))
+        return self._scored[1]
 
     async def _next_command(self) -> None:
         """Apply one command, or wait for something to change."""
         if not self._inbox or self.dialogue.hearing.live_is_full:
             return await self._inbox.wait()
+        scored = await self._score_next()
         await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
         # A response may have ended meanwhile, and left input that comes before this command.
-        if self._inbox and self.dialogue.question() is None:
-            self._snapshot_due |= self.recorder.apply(self._inbox.take())
+        if self._inbox and self.dialogue.question() is None and not self.responder.has_returned:
+            self._snapshot_due |= self.recorder.apply(self._inbox.take(), scored)
 
     def _state_has_moved(self) -> bool:
         response = self.dialogue.state.turn.response

@@ -1,5 +1,6 @@
 """One session as the adapter knows it: what it is told, asked and given back."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
@@ -19,6 +20,7 @@ from stayline import (
     SnapshotContext,
     StaylineError,
 )
+from workers.dialogue.conversion import join
 from workers.dialogue.dialogue import Question
 from workers.dialogue.state import Snapshot
 from workers.recorder import Recorder
@@ -48,9 +50,9 @@ class Guest:
         self._steps = steps
         self._recorder = recorder
         self._dialogue = recorder.dialogue
-        self._told_settings = self.settings
+        self._told_settings: Settings | None = self.settings
         self._opened = False
-        self._listens = overrides(adapter, "on_input")
+        self._dialogue.hearing.is_listened_to = overrides(adapter, "on_input")
 
     @property
     def settings(self) -> Settings:
@@ -62,9 +64,12 @@ class Guest:
 
     async def arrive(self) -> None:
         """Restore the adapter's state if that can be done, and otherwise start it afresh."""
+        await self.join_speech()
         self._opened, self._told_settings = True, self.settings
         state, hearing = self._dialogue.state, self._dialogue.hearing
         if state.snapshot is not None and await self._restore(state.snapshot):
+            # The settings may be newer than the snapshot.
+            self._told_settings = None
             return hearing.hear_again(state.snapshot)
         state.snapshot = self.state = None
         await self._steps.call(self._adapter.on_open, SessionContext(session=self))
@@ -82,17 +87,25 @@ class Guest:
             return False
         return True
 
+    async def join_speech(self) -> None:
+        conversation, format = self._dialogue.conversation, self._adapter.capabilities.input_format
+        for place, frames in list(conversation.unjoined.items()):
+            conversation.set_joined(place, await asyncio.to_thread(join, frames, format))
+
     async def catch_up(self) -> None:
         """Tell the adapter what the last command changed."""
-        adapter, untold = self._adapter, self._dialogue.hearing.untold
+        if self._dialogue.conversation.unjoined:
+            await self.join_speech()
+        adapter, hearing = self._adapter, self._dialogue.hearing
         if self.settings is not self._told_settings:
             self._told_settings = self.settings
             await self._tell(adapter.on_settings, SessionContext(session=self))
-        while untold and self._listens:
-            await self._tell(adapter.on_input, InputContext(session=self, input=untold.popleft()))
-        untold.clear()
-        while self._dialogue.untold_playback:
-            item = self._dialogue.untold_playback.popleft()
+        while hearing.untold and hearing.is_listened_to:
+            input = hearing.up_to_date(hearing.untold.popleft())
+            await self._tell(adapter.on_input, InputContext(session=self, input=input))
+        hearing.untold.clear()
+        while self._dialogue.editing.untold_playback:
+            item = self._dialogue.editing.untold_playback.popleft()
             context = PlaybackContext(session=self, item_id=item.id, played_ms=item.played_ms or 0)
             await self._tell(adapter.on_playback, context)
 
@@ -100,14 +113,14 @@ class Guest:
         try:
             await self._steps.call(method, context)
         except StaylineError as error:
-            self._recorder.renderer.error(error)
+            self._recorder.dialect.error(error)
 
     async def should_respond(self, question: Question) -> bool:
         context = InputContext(session=self, input=question.input)
         try:
             return await self._steps.call(self._adapter.should_respond, context)
         except StaylineError as error:
-            self._recorder.renderer.error(error)
+            self._recorder.dialect.error(error)
             return False
 
     async def take_snapshot(self, purpose: Purpose) -> None:

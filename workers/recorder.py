@@ -4,11 +4,12 @@ from broker.messages import Checkpoint
 from broker.tenure import Standing, Tenure
 from stayline import Capabilities, events
 from workers.checkpoint import Differ, encode
-from workers.dialogue.dialogue import Dialogue
+from workers.dialects.commands import Command
+from workers.dialects.duplex import Duplex
+from workers.dialects.ga import Ga
+from workers.dialects.responses import Ending, closing
+from workers.dialogue.dialogue import Dialogue, Scored
 from workers.dialogue.state import State
-from workers.duplex import settings
-from workers.duplex.commands import Command
-from workers.duplex.renderer import Ending, Renderer, closing_events
 from workers.metrics import RESPONSES
 
 # A takeover replays the appends since the last checkpoint, so these bound its work.
@@ -24,14 +25,15 @@ class Recorder:
         self._differ = Differ(stored)
         self._checkpoint_due = False
         self._commands = self._bytes = 0
-        self.renderer = Renderer(tenure.session_id, tenure.lease.model, capabilities, self._emit)
-        state = stored or State(settings=settings.initial(capabilities))
-        self.dialogue = Dialogue(state, self.renderer, tenure.lease.commands_checkpointed)
+        kind = Ga if tenure.lease.dialect == "ga" else Duplex
+        self.dialect = kind(tenure.session_id, tenure.lease.model, capabilities, self._emit)
+        state = stored or State(settings=self.dialect.initial_settings())
+        self.dialogue = Dialogue(state, self.dialect, tenure.lease.commands_checkpointed)
         tenure.standing = self._standing
 
-    def apply(self, command: Command) -> bool:
+    def apply(self, command: Command, scored: Scored) -> bool:
         """Returns whether the command calls for a checkpoint."""
-        self.dialogue.apply(command)
+        self.dialogue.apply(command, scored)
         self._commands += 1
         self._bytes += command.size
         due = (
@@ -68,9 +70,10 @@ class Recorder:
         changed, removed = self._differ.since_last(state)
         checkpoint = Checkpoint(changed=changed, removed=removed, closing_events=[])
         if "settings" in changed:
-            checkpoint.session = encode(self.renderer.session(state.settings))
+            checkpoint.session = encode(self.dialect.session(state.settings))
         if state.turn.response is not None:
-            for index, event in enumerate(closing_events(state.turn.response, _SESSION_ENDED)):
+            last_events = self.dialect.rendered(closing(state.turn.response, _SESSION_ENDED))
+            for index, event in enumerate(last_events):
                 event.event_id = f"evt_end_{index}"
                 checkpoint.closing_events.append(encode(event))
         return checkpoint

@@ -20,7 +20,6 @@ from stayline import (
 )
 from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import OpenResponse
-from workers.duplex.renderer import Ending
 from workers.steps import Step, Steps, failure
 
 MOST_UNACKNOWLEDGED = 8 * 2**20
@@ -34,6 +33,8 @@ class Request:
     response: OpenResponse
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
     submitted: bool = False
+    returned: bool = False
+    error: BaseException | None = None
 
 
 class Responder:
@@ -57,6 +58,8 @@ class Responder:
         self._winding_down: asyncio.Task[None] | None = None
         self._input_changed = asyncio.Event()
         self._halted = False
+        self.ends_after_snapshot = False
+        """A `response.done` must be committed with the state that the response left."""
 
     def follow(self) -> None:
         """Stop and start requests to match the dialogue. Call it after each change there."""
@@ -70,12 +73,13 @@ class Responder:
             task.add_done_callback(lambda _: self.unfinished.pop(request))
             # A proactive response lasts as long as the caller talks, so it is no sign of work.
             if not self._adapter.capabilities.proactive:
-                self._tenure.begin_operation(request.id)
+                self._tenure.begin_operation(response.id)
 
     def halt(self) -> list[asyncio.Task[None]]:
         """Stop for good, leaving the response open. Returns the tasks that are still ending."""
         self._halted = True
         tasks = [self._winding_down] if self._winding_down else []
+        self.conclude()
         if self._current is not None:
             tasks.append(self.unfinished[self._current])
             self._steps.stop(tasks[-1])
@@ -86,10 +90,12 @@ class Responder:
         self._current = None
         self._input_changed.set()
         if not self._adapter.capabilities.proactive:
-            self._tenure.end_operation(request.id)
+            self._tenure.end_operation(request.response.id)
 
     def _interrupt(self, request: Request) -> None:
         self._release(request)
+        if request.returned:
+            return
         task = self.unfinished[request]
         if request.submitted:
             telling = asyncio.create_task(self._tell_of_interrupt(request))
@@ -126,13 +132,26 @@ class Responder:
             outcome = failure(error, step)
             if not isinstance(outcome, StaylineError):
                 outcome = StaylineError("engine_error", "The model cancelled its own response")
-        if self._current is request:
+        if self._current is request and self._dialogue.state.turn.response is not request.response:
             self._release(request)
-            if isinstance(outcome, StaylineError):
-                self._dialogue.speaking.fail(outcome)
-            else:
-                self._dialogue.speaking.finish(Ending("completed"))
+        elif self._current is request:
+            request.returned, request.error = True, outcome
+            if not self.ends_after_snapshot:
+                self.conclude()
             self._wake_commands()
+
+    @property
+    def has_returned(self) -> bool:
+        return self._current is not None and self._current.returned
+
+    def conclude(self) -> None:
+        """End the response whose `respond` has returned, unless it was interrupted meanwhile."""
+        if (request := self._current) is not None and request.returned:
+            self._release(request)
+            if isinstance(request.error, StaylineError):
+                self._dialogue.speaking.fail(request.error)
+            else:
+                self._dialogue.speaking.complete(request.response)
 
     async def _relay(self, request: Request, step: Step) -> None:
         chunks = self._adapter.respond(self._context(request, step))
@@ -140,25 +159,33 @@ class Responder:
             while self._current is request:
                 with step:
                     chunk = await anext(chunks)
+                self._steps.note_output()
                 if self._current is request:
                     self._dialogue.speaking.add(request.response, chunk)
+                    if self._dialogue.state.turn.response is not request.response:
+                        self._wake_commands()
+                        return
                     await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
         except StopAsyncIteration:
-            pass
+            self._steps.note_output()
+        except Exception:
+            self._steps.note_output()
+            raise
         finally:
             with step:
                 await _close(chunks)
 
     def _context(self, request: Request, step: Step) -> ResponseContext:
-        response, instructions = request.response, request.response.instructions
+        response, settings = request.response, self._dialogue.speaking.settings
         return ResponseContext(
             session=self._session,
             response_id=response.id,
             request_id=request.id,
             history=self._dialogue.conversation.before(response.item_id),
-            instructions=self._session.settings.instructions
-            if instructions is None
-            else instructions,
+            instructions=settings.instructions,
+            tools=tuple(t for t in settings.tools if settings.required_tool in (None, t.name)),
+            tool_choice=settings.tool_choice,
+            max_output_tokens=settings.max_output_tokens,
             modalities=response.modalities,
             progress=self._dialogue.speaking.progress or Progress(),
             input=self._live_input(request, step),
@@ -175,6 +202,7 @@ class Responder:
                 return
             else:
                 self._input_changed.clear()
+                self._steps.note_output()
                 with step.paused():
                     await self._input_changed.wait()
 

@@ -1,6 +1,7 @@
 """One session's stay on this worker, from its claim until its slot is free again."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -16,6 +17,7 @@ from workers.inbox import Inbox
 from workers.recorder import Recorder
 from workers.responder import CANCEL_PATIENCE
 from workers.steps import Steps
+from workers.vad import Detector
 
 _SETTLE_PATIENCE = 0.5
 _SNAPSHOT_PATIENCE = 5.0
@@ -24,11 +26,14 @@ _SNAPSHOT_PATIENCE = 5.0
 class Runtime:
     """Adapter code runs in plain tasks: a task group could not leave one that will not end."""
 
-    def __init__(self, adapter: Adapter, steps: Steps, tenure: Tenure) -> None:
+    def __init__(
+        self, adapter: Adapter, steps: Steps, tenure: Tenure, new_detector: Callable[[], Detector]
+    ) -> None:
         self.tenure = tenure
         self._adapter = adapter
         self._steps = steps
-        self._inbox = Inbox()
+        self._inbox = Inbox(tenure.lease.dialect)
+        self._new_detector = new_detector
         self._loop: CommandLoop | None = None
         self._lost: asyncio.Future[Loss] = asyncio.get_running_loop().create_future()
         self._log = structlog.get_logger().bind(session=tenure.session_id, term=tenure.fence.number)
@@ -76,7 +81,9 @@ class Runtime:
             loop.recorder.checkpoint_soon()
         await self.tenure.flush()
         with suppress(StaylineError):
-            await (self.tenure.give_up_as_hung() if hung else self.tenure.let_go())
+            await (
+                self.tenure.give_up_as_hung(self._steps.timeout) if hung else self.tenure.let_go()
+            )
 
     def _on_loss(self, loss: Loss) -> None:
         self._inbox.close()
@@ -92,12 +99,14 @@ class Runtime:
     async def _serve(self, replay_through: int) -> None:
         try:
             recorder = Recorder(self.tenure, self._adapter.capabilities, await self._stored_state())
-            self._loop = CommandLoop(self._adapter, self._steps, self.tenure, recorder, self._inbox)
+            self._loop = CommandLoop(
+                self._adapter, self._steps, self.tenure, recorder, self._inbox, self._new_detector
+            )
             reason = await self._loop.run(replay_through)
         except StaylineError as error:
             reason = error.code
             if self._loop is not None:
-                self._loop.recorder.renderer.error(error)
+                self._loop.recorder.dialect.error(error)
         except Exception:
             self._log.exception("session runtime failed")
             reason = "internal_error"

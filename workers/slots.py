@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import structlog
@@ -10,10 +11,10 @@ from anyio.abc import TaskGroup
 from broker import Broker
 from broker.link import Backoff
 from broker.model_queue import ModelQueue, Offer
-from stayline import Adapter, StaylineError
+from broker.tenure import Tenure
+from stayline import StaylineError
 from workers.metrics import CLAIMS, SESSIONS, SLOTS
 from workers.runtime import Runtime
-from workers.steps import Steps
 
 _log = structlog.get_logger()
 
@@ -22,14 +23,13 @@ class Slots:
     """A slot is taken from the claim until the adapter has freed the session's state."""
 
     def __init__(
-        self, broker: Broker, adapter: Adapter, steps: Steps, tasks: TaskGroup, count: int
+        self, broker: Broker, host: Callable[[Tenure], Runtime], tasks: TaskGroup, count: int
     ) -> None:
         assert broker.queue is not None, "only a worker has slots"
         self.runtimes: list[Runtime] = []
         self.queue: ModelQueue = broker.queue
         self._broker = broker
-        self._adapter = adapter
-        self._steps = steps
+        self._host = host
         self._tasks = tasks
         self._count = count
         self._open = False
@@ -68,18 +68,22 @@ class Slots:
                 await self.queue.wait(briefly=has_room and offer.waiting > 0)
 
     async def _pick(self, offer: Offer) -> list[str]:
-        """Suspects go one to a worker, so that a crash names its cause. Only those that have used
-        up half of their time to wait may share one."""
+        """Suspects go one to a worker, so that a crash names its cause. Those that have waited
+        their time share one, and are taken singly so that they spread."""
         now = time.monotonic()
         self._probation = {runtime: end for runtime, end in self._probation.items() if end > now}
         free = self._count - len(self.runtimes) if self._open else 0
-        suspects = offer.overdue_suspects or ([] if self._probation else offer.suspects[:1])
+        suspects = offer.overdue_suspects[:1] or ([] if self._probation else offer.suspects[:1])
         suspects = suspects[:free]
         if self._broker.member.suspects != (count := len(self._probation) + len(suspects)):
             # Redis must know before a suspect runs, since that may be the end of this process.
             self._broker.member.suspects = count
             await self._broker.announce()
         return [*suspects, *offer.sessions][:free]
+
+    async def claim_back(self, session_id: str) -> None:
+        async with self._claiming:
+            await self.claim(session_id)
 
     async def claim(self, session_id: str) -> bool:
         tenure = None
@@ -90,7 +94,7 @@ class Slots:
         lease = tenure.lease
         CLAIMS.labels("new" if lease.term == 1 else "takeover").inc()
         _log.info("session claimed", session=session_id, term=lease.term)
-        runtime = Runtime(self._adapter, self._steps, tenure)
+        runtime = self._host(tenure)
         if lease.probation_ms:
             self._probation[runtime] = time.monotonic() + lease.probation_ms / 1000
         self.runtimes.append(runtime)

@@ -49,10 +49,18 @@ class Steps:
         self.timeout = timeout
         self.overdue: list[Step] = []
         self._running: dict[Step, float] = {}
+        self._fruitless = 0.0
         self._abandoned: set[asyncio.Task[None]] = set()
 
     def step(self, name: str, session_id: str) -> Step:
         return Step(self._running, name, session_id)
+
+    def note_output(self) -> None:
+        self._fruitless = 0
+
+    def is_to_blame(self, step: Step) -> bool:
+        """Not if it only met a model that others had already waited for."""
+        return self._running.get(step, 0) > self.timeout
 
     async def call(self, method: Callable[[_Context], Awaitable[_T]], context: _Context) -> _T:
         """Raises only `StaylineError`, or the caller's own cancellation."""
@@ -79,6 +87,11 @@ class Steps:
             for step in self._running:
                 self._running[step] += tick
             overdue = [step for step, age in self._running.items() if age > self.timeout]
+            # Callers interrupt or hang up long before a deadline, so their waits add up too.
+            if waiting := [step for step in self._running if step.name == "respond"]:
+                self._fruitless += tick
+                if not overdue and self._fruitless > self.timeout + tick:
+                    overdue = waiting[:1]
             if overdue != self.overdue:
                 self.overdue = overdue
                 on_change()

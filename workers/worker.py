@@ -1,6 +1,7 @@
 """A worker's life: serving, asleep, hung or draining."""
 
 import asyncio
+from functools import partial
 
 import anyio
 import structlog
@@ -11,8 +12,10 @@ from broker import Broker
 from broker.fleet import Ack, Order, State
 from stayline import Adapter, LoadContext
 from workers.handing_over import HandOver
+from workers.runtime import Runtime
 from workers.slots import Slots
 from workers.steps import Steps
+from workers.vad import Choice, detectors
 
 _log = structlog.get_logger()
 
@@ -22,6 +25,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     slots: int = 8
     step_timeout: float = 60
     drain_timeout: float = 25
+    vad: Choice = "auto"
 
     @property
     def load_context(self) -> LoadContext:
@@ -40,10 +44,11 @@ class Worker:
         self._settings = settings
         self._tasks = tasks
         self._steps = Steps(settings.step_timeout)
-        self._slots = Slots(broker, adapter, self._steps, tasks, settings.slots)
+        host = partial(Runtime, adapter, self._steps, new_detector=detectors(settings.vad))
+        self._slots = Slots(broker, host, tasks, settings.slots)
         self._state: State = "serving"
         self._hung = False
-        self._asleep = False
+        self._asleep = self._freed = False
         self._drain_deadline: float | None = None
         self._drain_report: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._falling_asleep = anyio.CancelScope()
@@ -59,7 +64,7 @@ class Worker:
 
     @property
     def state(self) -> State:
-        return "hung" if self._hung and self._state == "serving" else self._state
+        return "hung" if self._hung and self._state != "draining" else self._state
 
     def _enter(self, state: State) -> None:
         if self._state != "draining":
@@ -103,7 +108,7 @@ class Worker:
 
         def report(outcome: str) -> None:
             if not self._drain_report.done():
-                self._drain_report.set_result(f"moved {hand_over.moved} session(s); {outcome}")
+                self._drain_report.set_result(f"{hand_over.summary}; {outcome}")
 
         await hand_over.run(
             lambda: self._drain_deadline or 0,
@@ -115,27 +120,32 @@ class Worker:
     # Sleeping
 
     async def _sleep(self) -> Ack:
-        if self._asleep:
+        if self._asleep and self._freed:
             return Ack(ok=True, detail="was asleep", freed_bytes=0)
         self._enter("falling_asleep")
         hand_over = HandOver(self._slots, self._broker.store)
         deadline = anyio.current_time() + self._settings.drain_timeout
         with anyio.CancelScope() as self._falling_asleep:
             await hand_over.run(lambda: deadline, lambda: None)
+            await hand_over.all_freed()
         if self._falling_asleep.cancelled_caught:
             return Ack(ok=False, detail="was told to wake or drain before it slept")
         # If the adapter fails halfway, only `wake` can say that it is fit to serve.
         self._asleep = True
         self._enter("asleep")
-        freed = int(await self._adapter.sleep(self._settings.load_context) or 0)
+        with self._steps.step("sleep", ""):
+            freed = int(await self._adapter.sleep(self._settings.load_context) or 0)
+        self._freed = True
         _log.info("asleep", freed_bytes=freed)
-        detail = f"moved {hand_over.moved} session(s); freed {freed} bytes"
+        detail = f"{hand_over.summary}; freed {freed} bytes"
         return Ack(ok=True, detail=detail, freed_bytes=freed)
 
     async def _wake(self) -> Ack:
         was_asleep = self._asleep
         if was_asleep:
-            await self._adapter.wake(self._settings.load_context)
+            self._freed = False
+            with self._steps.step("wake", ""):
+                await self._adapter.wake(self._settings.load_context)
             self._asleep = False
             _log.info("awake")
         self._enter("serving")
@@ -151,11 +161,13 @@ class Worker:
             if overdue:
                 step = overdue[0]
                 _log.error("step is past its deadline", session=step.session_id, step=step.name)
-                self._tasks.start_soon(self._give_up, step.session_id)
+                self._tasks.start_soon(
+                    self._give_up, step.session_id if self._steps.is_to_blame(step) else None
+                )
             else:
                 _log.info("overdue steps have returned")
 
-    async def _give_up(self, culprit: str) -> None:
+    async def _give_up(self, culprit: str | None) -> None:
         await self._slots.settled()
         await asyncio.gather(
             *(

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- Gives up the fence that it names, so that a late call cannot touch a newer holder.
 -- A generation detaches, which starts the grace. A term releases the session to its queue, unless
--- it has now hung two workers.
+-- it has now hung two workers in a row.
 -- Call:     LetGo
 -- Outcomes: ok, misrouted, or the fence's refusal
 --@include call lease vacate finish
@@ -10,12 +10,16 @@ local refused = refusal(lease, call.fence)
 if refused then return with_lease(refused) end
 if misrouted() then return with_lease('misrouted') end
 
+local function hung_last_time()
+  return lease.hung_at and now - lease.hung_at < lease.takeover_timeout_ms + 2 * call.hung_for_ms
+end
+
 if call.fence.counter == 'generation' then
   detach()
-elseif call.hung and lease.hung_at then
+elseif call.hung_for_ms and hung_last_time() then
   finish('session.closed', 'crash_loop')
 else
-  if call.hung then save({hung_at = now}) end
+  if call.hung_for_ms then save({hung_at = now}) end
   release_blameless()
 end
 return with_lease('ok')

@@ -1,7 +1,7 @@
 """Events that a client sends."""
 
 import re
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,8 +9,17 @@ from msgspec import Meta, Struct
 from stayline._errors import StaylineError
 from stayline.events._objects import Count, Name, NewItem, ResponseConfig, SessionConfig
 
+_T = TypeVar("_T")
+
 MAX_EVENT_BYTES = 15 * 2**20
 
+_OUR_REASONS = frozenset(
+    {
+        *("abandoned", "crash_loop", "engine_error", "input_backpressure", "internal_error"),
+        *("disconnect_grace_expired", "idle_ttl_expired", "session_expired", "moved"),
+        *("operator_close", "resource_exhausted", "state_lost", "worker_unavailable"),
+    }
+)
 _SEARCHED = 2**17
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
@@ -51,6 +60,11 @@ class SessionUpdate(ClientEvent, tag="session.update", kw_only=True):
 class SessionClose(ClientEvent, tag="session.close", kw_only=True):
     reason: Name | None = None
 
+    @property
+    def final_reason(self) -> str:
+        """A client cannot pass its own close off as a failure of the service."""
+        return self.reason if self.reason and self.reason not in _OUR_REASONS else "client_close"
+
 
 class InputAppend(ClientEvent, tag="input_audio_buffer.append", kw_only=True):
     audio: bytes
@@ -68,6 +82,22 @@ class InputClear(ClientEvent, tag="input_audio_buffer.clear", kw_only=True):
 
 class ItemCreate(ClientEvent, tag="conversation.item.create", kw_only=True):
     item: NewItem
+    previous_item_id: Name | None = None
+    """The item to put it after, or `root` for the head. By default it goes last."""
+
+
+class ItemRetrieve(ClientEvent, tag="conversation.item.retrieve", kw_only=True):
+    item_id: Name
+
+
+class ItemDelete(ClientEvent, tag="conversation.item.delete", kw_only=True):
+    item_id: Name
+
+
+class ItemTruncate(ClientEvent, tag="conversation.item.truncate", kw_only=True):
+    item_id: Name
+    content_index: Count = 0
+    audio_end_ms: Milliseconds
 
 
 class ResponseCreate(ClientEvent, tag="response.create", kw_only=True):
@@ -126,8 +156,12 @@ _decoder: msgspec.json.Decoder[ClientEvent] = msgspec.json.Decoder(_every_type()
 
 def decode_client_event(text: str | bytes) -> ClientEvent:
     """Parse one event, ignoring unknown fields. Raises `StaylineError` with the cause."""
+    return parse(_decoder, text)
+
+
+def parse(decoder: msgspec.json.Decoder[_T], text: str | bytes) -> _T:
     try:
-        return _decoder.decode(text)
+        return decoder.decode(text)
     except msgspec.ValidationError as error:
         problem = str(error)
         if problem.startswith("Invalid value") and problem.endswith("`$.type`"):

@@ -9,6 +9,7 @@ from stayline._errors import ErrorInfo
 from stayline._sound import Encoding
 from stayline.events._objects import (
     DeltaMetadata,
+    DurationUsage,
     ItemInfo,
     ItemPart,
     Playback,
@@ -93,6 +94,18 @@ class PlaybackAcknowledged(ServerEvent, tag="playback.acknowledged", kw_only=Tru
 # About input and the conversation.
 
 
+class SpeechStarted(ServerEvent, tag="input_audio_buffer.speech_started", kw_only=True):
+    """Stop playing: what has arrived of an answer and is still unplayed will not be wanted."""
+
+    item_id: str
+    audio_start_ms: int
+
+
+class SpeechStopped(ServerEvent, tag="input_audio_buffer.speech_stopped", kw_only=True):
+    item_id: str
+    audio_end_ms: int
+
+
 class InputCommitted(ServerEvent, tag="input_audio_buffer.committed", kw_only=True):
     item_id: str
     previous_item_id: str | None
@@ -108,6 +121,7 @@ class InputTranscribed(
     item_id: str
     content_index: int
     transcript: str
+    usage: DurationUsage
 
 
 class ItemAdded(ServerEvent, tag="conversation.item.added", kw_only=True):
@@ -117,6 +131,20 @@ class ItemAdded(ServerEvent, tag="conversation.item.added", kw_only=True):
 
 class ItemDone(ServerEvent, tag="conversation.item.done", kw_only=True):
     item: ItemInfo
+
+
+class ItemRetrieved(ServerEvent, tag="conversation.item.retrieved", kw_only=True):
+    item: ItemInfo
+
+
+class ItemDeleted(ServerEvent, tag="conversation.item.deleted", kw_only=True):
+    item_id: str
+
+
+class ItemTruncated(ServerEvent, tag="conversation.item.truncated", kw_only=True):
+    item_id: str
+    content_index: int
+    audio_end_ms: int
 
 
 # About a response.
@@ -154,6 +182,23 @@ class OutputItemDone(ServerEvent, tag="response.output_item.done", kw_only=True)
     response_id: str
     output_index: int
     item: ItemInfo
+
+
+class ArgumentsDelta(ServerEvent, tag="response.function_call_arguments.delta", kw_only=True):
+    response_id: str
+    item_id: str
+    output_index: int
+    call_id: str
+    delta: str
+
+
+class ArgumentsDone(ServerEvent, tag="response.function_call_arguments.done", kw_only=True):
+    response_id: str
+    item_id: str
+    output_index: int
+    call_id: str
+    name: str
+    arguments: str
 
 
 class _PartEvent(ServerEvent, kw_only=True):

@@ -2,15 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import asdict
 
-from stayline._conversation import Capabilities, ItemStatus, Role
+from stayline._conversation import Capabilities, ItemStatus, ToolChoice, TurnDetection
 from stayline._errors import ErrorInfo
 
 Name = Annotated[str, Meta(max_length=128)]
 Prose = Annotated[str, Meta(max_length=65_536)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Metadata = Annotated[dict[Name, Annotated[str, Meta(max_length=512)]], Meta(max_length=16)]
+TokenLimit = Annotated[int, Meta(ge=1, le=2**31)] | Literal["inf"]
+Author = Literal["user", "assistant", "system"]
+ItemType = Literal["message", "function_call", "function_call_output"]
 ResponseStatus = Literal["in_progress", "completed", "cancelled", "failed", "incomplete"]
 
 
@@ -31,20 +35,60 @@ class ExtraBody(WireObject, kw_only=True):
     auto_response: bool | None = None
 
 
-class SessionConfig(WireObject, kw_only=True):
-    """A session's settings. In an update, a field that is `None` stays as it is."""
+class TurnDetectionConfig(WireObject, kw_only=True):
+    type: Literal["server_vad", "semantic_vad"]
+    threshold: Annotated[float, Meta(ge=0, le=1)] | None = None
+    prefix_padding_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    silence_duration_ms: Annotated[int, Meta(ge=0, le=10_000)] | None = None
+    create_response: bool | None = None
+    interrupt_response: bool | None = None
+
+    @classmethod
+    def of(cls, detection: TurnDetection | None) -> "TurnDetectionConfig | None":
+        return None if detection is None else cls(type="server_vad", **asdict(detection))
+
+
+class TranscriptionConfig(WireObject, kw_only=True):
+    model: Name | None = None
+    language: Name | None = None
+    prompt: Prose | None = None
+
+
+class ToolConfig(WireObject, kw_only=True):
+    type: str = "function"
+    name: Name = ""
+    description: Prose | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class NamedTool(WireObject, kw_only=True):
+    type: Literal["function"]
+    name: Name
+
+
+class Steering(WireObject, kw_only=True):
+    """What both a session and a single response can be given."""
+
+    instructions: Prose | None = None
+    metadata: Metadata | None = None
+    tools: Annotated[list[ToolConfig], Meta(max_length=128)] | None = None
+    tool_choice: ToolChoice | NamedTool | None = None
+    max_output_tokens: TokenLimit | None = None
+
+
+class SessionConfig(Steering, kw_only=True):
+    """A session's settings. In an update, a field that has its default stays as it is."""
 
     model: str | None = None
     modalities: list[str] | None = None
-    instructions: Prose | None = None
     voice: Name | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    metadata: Metadata | None = None
     input_audio_format: str | None = None
     output_audio_format: str | None = None
     sample_rate_hz: int | None = None
     audio: AudioConfig | None = None
-    turn_detection: dict[str, Any] | None = None
+    turn_detection: TurnDetectionConfig | UnsetType | None = UNSET
+    input_audio_transcription: TranscriptionConfig | UnsetType | None = UNSET
     extra_body: ExtraBody | None = None
 
 
@@ -57,15 +101,21 @@ class SessionInfo(SessionConfig, kw_only=True):
 class ContentPart(WireObject, kw_only=True):
     type: str
     text: Prose | None = None
+    transcript: Prose | None = None
+    audio: bytes | None = None
 
 
 class NewItem(WireObject, kw_only=True):
-    """A message that a client adds to the conversation."""
+    """A message, a function call or its output, which a client adds to the conversation."""
 
     id: Name | None = None
-    type: Literal["message"] = "message"
-    role: Role
-    content: Annotated[list[ContentPart], Meta(min_length=1, max_length=16)]
+    type: ItemType = "message"
+    role: Author | None = None
+    content: Annotated[list[ContentPart], Meta(max_length=16)] | None = None
+    call_id: Name | None = None
+    name: Name | None = None
+    arguments: str | None = None
+    output: str | None = None
 
 
 class ItemPart(WireObject, kw_only=True):
@@ -77,24 +127,46 @@ class ItemPart(WireObject, kw_only=True):
 class ItemInfo(WireObject, kw_only=True):
     id: str
     object: str
-    type: str
-    role: Role
+    type: ItemType
     status: ItemStatus
-    content: list[ItemPart]
+    role: Author | None = None
+    content: list[ItemPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: str | None = None
 
 
-class ResponseConfig(WireObject, kw_only=True):
+class ResponseConfig(Steering, kw_only=True):
     """Settings for one response, in place of the session's."""
 
-    instructions: Prose | None = None
     modalities: list[str] | None = None
-    metadata: Metadata | None = None
 
 
 class StatusDetails(WireObject, kw_only=True):
     type: str
     reason: str | None = None
     error: ErrorInfo | None = None
+
+
+class TokenDetails(WireObject, kw_only=True):
+    """Adapters count tokens without telling text from audio, so all are given as text."""
+
+    text_tokens: int
+    audio_tokens: int
+
+
+class UsageInfo(WireObject, kw_only=True):
+    total_tokens: int
+    input_tokens: int
+    output_tokens: int
+    input_token_details: TokenDetails
+    output_token_details: TokenDetails
+
+
+class DurationUsage(WireObject, kw_only=True):
+    type: Literal["duration"]
+    seconds: float
 
 
 class ResponseInfo(WireObject, kw_only=True):
@@ -104,6 +176,7 @@ class ResponseInfo(WireObject, kw_only=True):
     status_details: StatusDetails | None = None
     output: list[ItemInfo]
     metadata: dict[str, str] | None = None
+    usage: UsageInfo | None = None
 
 
 class DeltaMetadata(WireObject, kw_only=True):

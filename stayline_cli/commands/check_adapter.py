@@ -1,5 +1,8 @@
 """`stayline check-adapter`."""
 
+from functools import partial
+from threading import Timer
+
 import click
 import uvloop
 
@@ -9,7 +12,7 @@ from stayline_cli.recording import SENTENCE, read_recording
 from stayline_cli.running import exit_at_once
 from stayline_cli.terminal import say
 from workers import loader
-from workers.conformance.checks import Checks
+from workers.conformance.checks import Checks, Finding
 
 _SECONDS_OF_SPEECH = 1.0
 
@@ -26,13 +29,26 @@ def check_adapter(spec: str, options: dict[str, str], timeout: float) -> None:
 
 
 async def _check(spec: str, options: dict[str, str], timeout: float) -> bool:
-    adapter = loader.build(spec, options)
     context = LoadContext(model=loader.default_model(spec), slots=2)
-    await loader.load(adapter, context)
     sentence = read_recording(SENTENCE)
     speech = Audio(sentence.frames(_SECONDS_OF_SPEECH)[0], sentence.format)
-    passed = True
-    async for finding in Checks(adapter, context, speech, timeout).run():
-        say(f"{'ok' if finding.ok else 'FAILED':6}  {finding.check:10}  {finding.detail}")
+    passed, watchdog = True, None
+    async for finding in Checks(
+        partial(loader.build, spec, options), context, speech, timeout
+    ).run():
+        _report(finding)
         passed &= finding.ok
+        if watchdog is not None:
+            watchdog.cancel()
+        # A check's own timeout needs the event loop, which the adapter may never give back.
+        (watchdog := Timer(timeout + 1, _give_up)).start()
     return passed
+
+
+def _report(finding: Finding) -> None:
+    say(f"{'ok' if finding.ok else 'FAILED':6}  {finding.check:10}  {finding.detail}")
+
+
+def _give_up() -> None:
+    _report(Finding("event loop", False, "blocked for a whole check: move that work to a thread"))
+    exit_at_once(1)

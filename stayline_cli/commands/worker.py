@@ -1,6 +1,6 @@
 """`stayline worker`."""
 
-from typing import Any
+from typing import Any, get_args
 
 import anyio
 import click
@@ -9,6 +9,7 @@ from broker import join
 from stayline_cli.flags import COUNT, ModelName, Seconds, adapter_options, flag
 from stayline_cli.server import Server, ServerFlags, server_flags
 from workers import loader
+from workers.vad import Choice
 from workers.worker import Worker, WorkerSettings
 
 _DEFAULTS = WorkerSettings(model="")
@@ -30,6 +31,12 @@ _DEFAULTS = WorkerSettings(model="")
     default=_DEFAULTS.step_timeout,
     help="A call into the adapter that takes longer means that the model has hung.",
 )
+@flag(
+    "--vad",
+    type=click.Choice(get_args(Choice)),
+    default=_DEFAULTS.vad,
+    help="What detects speech. `auto` is Silero if it is installed.",
+)
 @server_flags(admin_port=9081)
 def worker(
     adapter: str,
@@ -37,6 +44,7 @@ def worker(
     model: str | None,
     slots: int,
     step_timeout: float,
+    vad: Choice,
     **common: Any,
 ) -> None:
     """Run a model's sessions."""
@@ -45,6 +53,7 @@ def worker(
         model=model or loader.default_model(adapter),
         slots=slots,
         step_timeout=step_timeout,
+        vad=vad,
         drain_timeout=flags.drain_timeout,
     )
 

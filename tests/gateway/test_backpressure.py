@@ -3,6 +3,7 @@
 import asyncio
 
 from gateway.inbound import MAX_BACKLOG
+from stayline import AudioFormat, connect, events
 from tests.support.adapters import Firehose, Puppet
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, until
@@ -90,3 +91,19 @@ async def test_a_cancel_and_a_close_pass_a_blocked_adapter(site):
     await wire.send("session.close")
     await wire.until("session.closed")
     await until(lambda: clogged.told["close"])
+
+
+async def test_a_client_that_fills_both_directions_does_not_lock_them(site):
+    url, narrow = await site.serving(Echo()), AudioFormat("pcm16", 8000)
+    async with connect(url, model="test", input_format=narrow) as call:
+
+        async def speak():
+            for _ in range(400):
+                await call.append_audio(bytes(64_000))
+            await call.commit()
+
+        speaking, received = asyncio.create_task(speak()), 0
+        while not isinstance(event := await anext(call), events.ResponseDone):
+            received += len(event.delta) if isinstance(event, events.AudioDelta) else 0
+        await speaking
+    assert received == 3 * 400 * 64_000

@@ -93,3 +93,22 @@ async def test_a_session_that_redis_has_forgotten_is_told_so(site):
     await wire.append(b"aa")
     assert (await wire.until("session.closed"))["reason"] == "state_lost"
     assert (await until(lambda: puppet.told["close"]))[0].reason == "state_lost"
+
+
+async def test_a_client_cannot_pass_its_close_off_as_a_failure(site):
+    wire = await site.open(await site.serving(Puppet()))
+    await wire.send("session.close", reason="state_lost")
+    await wire.closed()
+    assert [event["reason"] for event in wire.all("session.closed")] == ["client_close"]
+
+
+async def test_a_heartbeat_that_waits_for_redis_does_not_stop_the_reading(site, proxy):
+    await site.worker(Puppet())
+    wire = await site.open((await site.gateway(proxy.url)).url)
+    proxy.stall()
+    await wire.send("session.heartbeat")
+    await wire.socket.send_str("{")
+    await wire.error()
+    assert "session.heartbeat_ack" not in wire.types
+    proxy.flow()
+    await wire.until("session.heartbeat_ack")

@@ -54,3 +54,11 @@ async def test_a_client_that_does_not_number_gets_no_acks(site):
     await wire.closed()
     assert wire.audio == b"aa"
     assert "session.input_ack" not in wire.types
+
+
+async def test_so_does_a_rejected_first_event(site):
+    wire = await site.dial(await site.serving(Echo()), "test")
+    await wire.send("session.update", session={}, event_id=7, client_event_seq=1)
+    assert (await wire.error())["code"] == "bad_event"
+    await wire.send("session.close", client_event_seq=2)
+    await wire.until("session.closed")

@@ -11,7 +11,7 @@ from stayline import connect
 from stayline_cli.local.redis import free_port
 from tests.support.calls import ask
 from tests.support.command import admin, listing, metric, until_admin
-from tests.support.waiting import until
+from tests.support.waiting import outlast, until
 
 
 async def until_metric(node, name, value):
@@ -143,3 +143,18 @@ async def test_a_rolling_restart_of_everything_under_a_hundred_calls(stack):
             await stack.worker("echo", "--slots=100")
             await all_hear_more(callers)
     assert min(caller.call.resumes for caller in callers) >= 2
+
+
+async def test_calls_made_suspects_by_two_chance_kills_all_go_on(stack, store):
+    # Were they made to wait for a worker each, that would be half an hour.
+    gateway, worker = await asyncio.gather(
+        stack.gateway("--takeover-timeout=3600"), stack.worker("echo")
+    )
+    async with calling([gateway.url], 8) as callers:
+        for _ in range(2):
+            worker, doomed = await stack.worker("echo"), worker
+            await outlast(store, 1)
+            await doomed.process.kill()
+            await until_metric(worker, "stayline_worker_sessions", 8)
+        assert all([lease.probation_ms async for lease in store.sessions()])
+        await all_hear_more(callers)

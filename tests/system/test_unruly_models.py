@@ -10,7 +10,7 @@ from stayline import SessionEnded, connect, events
 from tests.support import unruly
 from tests.support.calls import ask, next_of
 from tests.support.command import admin, until_admin
-from tests.support.waiting import lease_where, until
+from tests.support.waiting import lease_where, outlast, until
 
 UNRULY = f"{unruly.__file__}:Unruly"
 
@@ -55,7 +55,7 @@ async def keep_alive(stack, deaths):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-async def test_a_call_that_crashes_workers_ends_and_its_neighbours_do_not(stack, workers):
+async def test_a_call_that_crashes_workers_ends_and_its_neighbours_do_not(stack, store, workers):
     gateway, first = await asyncio.gather(stack.gateway(), stack.worker(UNRULY))
     deaths = []
     async with AsyncExitStack() as calls:
@@ -66,6 +66,8 @@ async def test_a_call_that_crashes_workers_ends_and_its_neighbours_do_not(stack,
         for supervisor in supervisors:
             calls.callback(supervisor.cancel)
         await until(lambda: len(stack.nodes) == 2 + workers)
+        # Only once a process has run for a whole liveness timeout does it notice a kill at once.
+        await outlast(store, 3)
         await culprit.send_text("crash")
         with pytest.raises(SessionEnded) as ended:
             await next_of(culprit, events.TextDelta)

@@ -39,6 +39,42 @@ class CannotRestore(Sound):
         return b"state"
 
 
+class Counting(Adapter):
+    async def on_open(self, context):
+        context.session.state = 0
+
+    async def respond(self, context):
+        context.session.state += 1
+        yield Text(f"turn {context.session.state}")
+
+    async def snapshot(self, context):
+        return b"%d" % context.session.state
+
+    async def restore(self, context):
+        context.session.state = int(context.snapshot)
+
+
+class Forgets(Counting):
+    async def restore(self, context):
+        await self.on_open(context)
+
+
+class KeepsItAtHome(Counting):
+    async def snapshot(self, context):
+        self.saved = context.session.state
+        return b"see self.saved"
+
+    async def restore(self, context):
+        context.session.state = self.saved
+
+
+class IgnoresEarlyCancel(Adapter):
+    async def respond(self, context):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(0.2)
+        yield Text("one")
+
+
 class Oversized(CannotRestore):
     async def snapshot(self, context):
         return bytes(context.max_bytes + 1)
@@ -63,20 +99,23 @@ class NeverWakes(Sound):
         raise MemoryError("taken")
 
 
-async def failures(adapter):
-    checks = Checks(adapter, LoadContext(model="m", slots=2), Audio(noise(14_400), FORMAT), 30)
+async def failures(kind):
+    checks = Checks(kind, LoadContext(model="m", slots=2), Audio(noise(14_400), FORMAT), 30)
     return {found.check: found.detail async for found in checks.run() if not found.ok}
 
 
-@pytest.mark.parametrize("kind", [Echo, Parrot, Sound])
+@pytest.mark.parametrize("kind", [Echo, Parrot, Sound, Counting])
 async def test_a_sound_adapter_passes(kind):
-    assert await failures(kind()) == {}
+    assert await failures(kind) == {}
 
 
 @pytest.mark.parametrize(
     ("kind", "check", "cause"),
     [
         (IgnoresCancel, "cancel", "went on after it was cancelled"),
+        (IgnoresEarlyCancel, "cancel", "went on after it was cancelled"),
+        (Forgets, "snapshot", "other text"),
+        (KeepsItAtHome, "snapshot", "AttributeError"),
         (StartsOver, "takeover", "other text"),
         (CannotRestore, "snapshot", "no restore"),
         (Oversized, "snapshot", "the most is 1048576"),
@@ -86,7 +125,7 @@ async def test_a_sound_adapter_passes(kind):
     ],
 )
 async def test_a_fault_is_named(kind, check, cause):
-    assert cause in (await failures(kind()))[check]
+    assert cause in (await failures(kind))[check]
 
 
 async def test_the_command_exits_by_the_result(tmp_path):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from broker import fleet, messages
-from stayline import Audio, Text
+from stayline import Adapter, Audio, Text
 from tests.support.adapters import FORMAT, Puppet
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, until
@@ -178,13 +178,17 @@ async def test_an_hour_of_echo_without_a_commit_leaves_no_more_in_redis_than_a_m
 
 
 async def test_typed_turns_are_stored_once_and_the_oldest_go(site):
-    _, wire = await begin(site, Parrot())
+    _, wire = await begin(site, Puppet())
     await wire.append(b"aa")
     await wire.settle()
-    for _ in range(600):
+    for index in range(600):
         await wire.say("needle", respond=False)
+        if index % 100 == 0:
+            await wire.send("response.create", response={"modalities": ["text"]})
     await wire.settle()
-    assert "".join((await site.store.checkpoint(wire.session_id)).values()).count("needle") == 512
+    assert (
+        "".join((await site.store.checkpoint(wire.session_id)).values()).count("needle") == 512 - 5
+    )
 
 
 async def test_echo_is_exact_wherever_it_is_cut(site):
@@ -261,3 +265,53 @@ async def test_load_spreads_over_equal_workers(site, at_once):
     loads = [one.sessions for one in await fleet.members(site.store, "worker")]
     assert sum(loads) == 60
     assert max(loads) <= 1.2 * min(loads)
+
+
+class Counting(Adapter):
+    def __init__(self):
+        self.may_decide = asyncio.Event()
+        self.may_decide.set()
+        self.deciding = False
+
+    async def on_open(self, context):
+        context.session.state = 0
+
+    async def should_respond(self, context):
+        self.deciding = True
+        return await self.may_decide.wait()
+
+    async def respond(self, context):
+        context.session.state += 1
+        yield Text(f"{context.session.state};")
+
+    async def snapshot(self, context):
+        state = b"%d" % context.session.state
+        # A slow one, which a crash right after the response would overtake.
+        await asyncio.sleep(0.05)
+        return state
+
+    async def restore(self, context):
+        context.session.state = int(context.snapshot)
+
+
+async def test_a_response_is_done_only_with_the_snapshot_that_it_left(site):
+    worker, wire = await begin(site, Counting())
+    for _ in range(3):
+        await wire.say("count")
+        await wire.until("response.done")
+        await depose(site, worker, wire)
+        worker = await site.worker(Counting())
+    assert wire.text == "1;2;3;"
+
+
+async def test_a_turn_that_a_drain_finds_undecided_is_answered_by_the_next_worker(site):
+    worker, wire = await begin(site, old := Counting())
+    old.may_decide.clear()
+    await wire.append(b"aa")
+    await wire.commit()
+    await until(lambda: old.deciding)
+    await site.worker(Counting())
+    worker.service.drain()
+    await until(lambda: worker.service._slots.runtimes[0]._loop._stopping)
+    old.may_decide.set()
+    assert (await wire.until("response.done"))["response"]["status"] == "completed"

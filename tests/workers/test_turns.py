@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from stayline import Adapter, Audio, AudioFormat, InputTranscript, Text
+from stayline import Adapter, Audio, AudioFormat, FunctionCall, InputTranscript, StaylineError, Text
 from tests.support.adapters import FORMAT, Puppet
 from tests.support.sound import as_pcm16, noise, pitch, tone
 from tests.support.waiting import until
@@ -30,7 +30,7 @@ async def test_a_spoken_turn_event_by_event(site):
     await wire.until("response.done")
     assert wire.types[2:] == [
         *("input_audio_buffer.committed", "conversation.item.added", "conversation.item.done"),
-        *("response.created", "conversation.item.added", "response.output_item.added"),
+        *("response.created", "response.output_item.added", "conversation.item.added"),
         *("response.content_part.added", "response.speak", DELTA, DELTA),
         *("response.output_audio.done", "response.output_audio_transcript.done"),
         *("response.content_part.done", "response.output_item.done", "conversation.item.done"),
@@ -44,7 +44,7 @@ async def test_a_spoken_turn_event_by_event(site):
 async def test_parrot_repeats_the_last_turn_or_nothing(site):
     wire = await site.open(await site.serving(Parrot()))
     await wire.send("response.create")
-    assert (await wire.until("response.done"))["response"]["output"][0]["content"] == []
+    assert (await wire.until("response.done"))["response"]["output"] == []
     await wire.append(b"aa")
     await wire.send("input_audio_buffer.clear")
     await wire.append(b"bb")
@@ -212,6 +212,7 @@ async def test_a_model_that_raises_fails_only_that_response(site):
     [
         (b"raw", "not bytes"),
         (Audio(b"odd", FORMAT), "3 bytes"),
+        (FunctionCall("f", {}), "not dict"),
         (Text("\ud800"), "surrogates"),
         (asyncio.CancelledError(), "CancelledError"),
     ],
@@ -232,3 +233,30 @@ async def test_a_session_that_the_model_refuses_is_told_why(site):
     wire = await site.ask(await site.serving(Closed()))
     assert "no such voice" in (await wire.error())["message"]
     assert (await wire.until("session.closed"))["reason"] == "engine_error"
+
+
+async def test_an_adapters_own_error_is_sent_as_text_whatever_it_holds(site):
+    wire = await site.open(await site.serving(puppet := Puppet()))
+    puppet.play(StaylineError(429, "slow \ud800"))
+    await wire.say("go")
+    error = await wire.error()
+    assert (error["code"], error["message"]) == ("429", "slow ?")
+
+
+async def test_a_turn_in_several_formats_is_kept_in_the_smallest_and_has_only_so_many(site):
+    wire = await site.open(await site.serving(puppet := Puppet()))
+    for index in range(17):
+        await wire.append(bytes(960), sample_rate_hz=8000 if index % 2 else 192_000)
+    assert "at most 16 formats" in (await wire.error())["message"]
+    await wire.commit()
+    (context,) = await until(lambda: puppet.told["respond"])
+    assert context.history[0].audio.format.sample_rate == 8000
+
+
+async def test_a_proactive_response_with_too_many_words_makes_way_for_the_next(site):
+    wire = await site.open(await site.serving(puppet := Puppet(proactive=True)))
+    puppet.play("x" * 5000, "x" * 5000, "next")
+    await wire.append(b"aa")
+    assert ending(await wire.until("response.done")) == ("incomplete", "max_output_tokens")
+    await wire.append(b"aa")
+    assert (await wire.until(TEXT))["delta"] == "next"

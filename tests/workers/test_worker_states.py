@@ -132,3 +132,39 @@ async def test_waiting_for_the_caller_is_no_hang(site):
     await outlast(site.store, 0.6)
     assert worker.service.healthy
     assert (await site.store.lease(wire.session_id)).term == 1
+
+
+async def test_callers_who_all_give_up_early_still_show_a_hang_and_none_is_blamed(site):
+    worker = await site.worker(Hanging(), step_timeout=1)
+    wire = await site.open((await site.gateway()).url)
+    while worker.service.healthy:
+        await wire.say("hang")
+        await outlast(site.store, 0.2)
+    await lease_where(site.store, wire.session_id, state="queued")
+    lease = site.store.shards[0].lease(wire.session_id)
+    assert not await site.store.command("HEXISTS", lease, "hung_at")
+
+
+async def test_sleep_waits_for_every_close_and_says_whom_it_left_waiting(site, monkeypatch):
+    class SlowToClose(Sleeper):
+        async def on_close(self, context):
+            await asyncio.sleep(0.3)
+            await super().on_close(context)
+
+    monkeypatch.setattr("workers.handing_over._LAST_CALL", 0.2)
+    worker = await site.worker(sleeper := SlowToClose(), drain_timeout=0)
+    await site.open((await site.gateway()).url)
+    assert "left 1 without a worker" in (await order(site, worker, "sleep")).detail
+    assert sleeper.told["sleep"] == [1]
+
+
+async def test_a_sleep_that_failed_is_tried_again_and_one_that_hangs_is_noticed(site):
+    class Restless(Puppet):
+        async def sleep(self, context):
+            raise await self.script.get()
+
+    worker = await site.worker(restless := Restless(), step_timeout=0.3)
+    restless.play(OSError("busy"))
+    assert not (await order(site, worker, "sleep")).ok
+    await fleet.give_order(site.store, "sleep", [worker.broker.process], 30)
+    await until(lambda: not worker.service.healthy)

@@ -17,7 +17,7 @@ from stayline import (
 )
 from workers.conformance.rehearsal import Rehearsal, progress_of
 from workers.guest import SNAPSHOT_CAPS, Purpose, overrides
-from workers.loader import describe
+from workers.loader import describe, load
 from workers.responder import CANCEL_PATIENCE
 
 _TICK = 0.01
@@ -35,16 +35,24 @@ class Finding(NamedTuple):
 
 
 class Checks:
-    """For an adapter that has been loaded. `speech` is what the caller says."""
+    """`speech` is what the caller says."""
 
-    def __init__(self, adapter: Adapter, context: LoadContext, speech: Audio, timeout: float):
-        self._adapter = adapter
+    def __init__(
+        self, build: Callable[[], Adapter], context: LoadContext, speech: Audio, timeout: float
+    ) -> None:
+        self._adapter = self._successor = build()
+        # A snapshot that only points into this instance's memory must not pass.
+        if overrides(self._adapter, "snapshot"):
+            self._successor = build()
         self._context = context
         self._speech = speech
         self._timeout = timeout
         self._longest_stall = 0.0
 
     async def run(self) -> AsyncIterator[Finding]:
+        for adapter in {self._adapter, self._successor}:
+            await load(adapter, self._context)
+        yield Finding("load", True, "loaded")
         watching = asyncio.create_task(self._watch_loop())
         for check in (self.respond, self.cancel, self.snapshot, self.takeover, self.close):
             yield await self._find(check)
@@ -91,14 +99,21 @@ class Checks:
         return "answered two sessions at once"
 
     async def cancel(self) -> str:
+        times = [await self._cancel_once(after_output=after) for after in (False, True)]
+        if not (stops := [took for took in times if took is not None]):
+            return "its responses were over before they could be cancelled"
+        return f"stopped within {max(stops) * 1000:.0f} ms, and answered the next turn"
+
+    async def _cancel_once(self, *, after_output: bool) -> float | None:
         session, chunks = await self._after_a_turn(), list[Chunk]()
         answering = asyncio.create_task(session.answer(chunks))
-        while not answering.done() and progress_of(chunks) == Progress():
+        await asyncio.sleep(_TICK)
+        while after_output and not answering.done() and progress_of(chunks) == Progress():
             await asyncio.sleep(_TICK)
         if answering.done():
             answering.result()
             await session.close()
-            return "the response was over before it could be cancelled"
+            return None
         answering.cancel()
         cancelled_at, count = time.monotonic(), len(chunks)
         interruption = InterruptContext(
@@ -116,19 +131,23 @@ class Checks:
             answering.result()
         await session.say()
         await self._whole_answer(session)
-        return f"stopped in {took * 1000:.0f} ms, and answered the next turn"
+        return took
 
     async def snapshot(self) -> str:
-        sizes = []
+        if not overrides(self._adapter, "snapshot"):
+            return "takes none"
+        unmoved = [await self._second_answer(None) for _ in range(2)]
         for purpose in SNAPSHOT_CAPS:
-            session = await self._after_a_turn()
-            data = await self._snapshot(session, purpose)
-            if data is None:
-                await session.close()
-                continue
-            await self._whole_answer(await self._move(session, data, None))
-            sizes.append(f"{len(data)} bytes for a {purpose}")
-        return f"restored {' and '.join(sizes)}" if sizes else "takes none"
+            stable = _compare(await self._second_answer(purpose), unmoved, "a restored session")
+        return f"a restored session {_same(stable)}"
+
+    async def _second_answer(self, moved_for: Purpose | None) -> list[Chunk]:
+        session = await self._after_a_turn()
+        await session.answer([])
+        await session.say()
+        if moved_for is not None:
+            session = await self._move(session, await self._snapshot(session, moved_for), None)
+        return await self._whole_answer(session)
 
     async def _snapshot(self, session: Rehearsal, purpose: Purpose) -> bytes | None:
         cap = SNAPSHOT_CAPS[purpose]
@@ -147,13 +166,13 @@ class Checks:
     async def _move(
         self, session: Rehearsal, snapshot: bytes | None, progress: Progress | None
     ) -> Rehearsal:
-        successor = session.moved()
+        successor = session.moved(self._successor)
         await session.close("moved")
         if snapshot is None:
             await successor.open()
         else:
             context = RestoreContext(session=successor, snapshot=snapshot, progress=progress)
-            await self._adapter.restore(context)
+            await self._successor.restore(context)
         return successor
 
     async def takeover(self) -> str:
@@ -168,15 +187,8 @@ class Checks:
             return "a moved response ends incomplete, and the next turn works"
         await successor.answer(chunks, progress)
         await successor.close()
-        unmoved = [_content(await self._whole_answer()) for _ in range(2)]
-        # What differs from run to run, such as sampled sound, cannot be compared.
-        stable = [kind for kind, value in unmoved[0].items() if value and value == unmoved[1][kind]]
-        for kind in stable:
-            if _content(chunks)[kind] != unmoved[0][kind]:
-                raise Failed(f"a moved response has other {kind}: go on from context.progress")
-        if stable:
-            return f"a moved response has the same {' and '.join(stable)} as one that stayed"
-        return "a moved response went on; its output varies, so it was not compared"
+        unmoved = [await self._whole_answer() for _ in range(2)]
+        return f"a moved response {_same(_compare(chunks, unmoved, 'a moved response'))}"
 
     async def close(self) -> str:
         before = asyncio.all_tasks()
@@ -211,3 +223,19 @@ def _content(chunks: list[Chunk]) -> dict[str, bytes | str]:
     progress = progress_of(chunks)
     audio = b"".join(chunk.data for chunk in chunks if isinstance(chunk, Audio))
     return {"audio": audio, "transcript": progress.transcript, "text": progress.text}
+
+
+def _compare(moved: list[Chunk], unmoved: list[list[Chunk]], subject: str) -> list[str]:
+    """Returns what was compared. What differs from run to run, such as sampled sound, is not."""
+    first, second = map(_content, unmoved)
+    stable = [kind for kind, value in first.items() if value and value == second[kind]]
+    for kind in stable:
+        if _content(moved)[kind] != first[kind]:
+            raise Failed(f"{subject} has other {kind} than one that stayed")
+    return stable
+
+
+def _same(stable: list[str]) -> str:
+    if not stable:
+        return "went on; its output varies, so it was not compared"
+    return f"has the same {' and '.join(stable)} as one that stayed"

@@ -11,17 +11,18 @@ from stayline import (
     Audio,
     Chunk,
     CloseContext,
+    FunctionCall,
     InputContext,
     InputTranscript,
     Item,
     Progress,
     ResponseContext,
     SessionContext,
+    Settings,
     Text,
 )
+from workers.dialogue.chunks import check_chunk
 from workers.dialogue.conversion import join
-from workers.dialogue.speaking import check_chunk
-from workers.duplex import settings
 
 _FRAME_SECONDS = 0.1
 
@@ -32,6 +33,7 @@ def progress_of(chunks: Sequence[Chunk]) -> Progress:
         audio_bytes=sum(len(sound.data) for sound in sounds),
         transcript="".join(sound.transcript for sound in sounds),
         text="".join(chunk.text for chunk in chunks if isinstance(chunk, Text)),
+        calls=tuple(chunk for chunk in chunks if isinstance(chunk, FunctionCall)),
     )
 
 
@@ -43,7 +45,7 @@ class Rehearsal:
     def __init__(self, adapter: Adapter, speech: Audio) -> None:
         self.id = f"sess_0_{secrets.token_hex(12)}"
         self.state: Any = None
-        self.settings = settings.initial(adapter.capabilities)
+        self.settings = Settings(modalities=adapter.capabilities.output_modalities)
         self.conversation: list[Item] = []
         self.response_id = self.request_id = ""
         self._adapter = adapter
@@ -108,9 +110,9 @@ class Rehearsal:
         while self._live:
             yield self._live.pop(0)
 
-    def moved(self) -> "Rehearsal":
+    def moved(self, adapter: Adapter) -> "Rehearsal":
         """The same session as the next worker would find it."""
-        successor = Rehearsal(self._adapter, self._speech)
+        successor = Rehearsal(adapter, self._speech)
         successor.id, successor.response_id = self.id, self.response_id
         successor.conversation, successor._live = list(self.conversation), list(self._live)
         return successor

@@ -1,73 +1,128 @@
 """The items of a session, and how long each keeps its speech."""
 
 from collections.abc import Iterator
+from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stayline import Audio, AudioFormat, Item
-from workers.dialogue.conversion import join
+from stayline import Audio, Item, StaylineError
 from workers.dialogue.ledger import Span
+from workers.dialogue.playback import heard
 from workers.dialogue.state import Entry, State
 
 _MOST_ITEMS = 512
+_MOST_CHARACTERS = 2**22
 _MOST_SPEECH_BYTES = 32 * 2**20
+_MOST_SPEECH_SECONDS = 600
+
+
+class _Size(NamedTuple):
+    bytes: int
+    seconds: float
 
 
 class Conversation:
-    def __init__(self, state: State, speech_format: AudioFormat | None) -> None:
+    """An entry's place names it in the checkpoint. Their order is that of the dictionary."""
+
+    def __init__(self, state: State) -> None:
         self._entries = state.entries
         self._ledger = state.ledger
-        self._speech_format = speech_format
         self._places = {entry.item.id: place for place, entry in self._entries.items()}
-        self._speech: dict[int, tuple[Audio, int]] = {}
+        self._speech: dict[int, _Size] = {}
+        self._joined: dict[int, Audio] = {}
+        self.unjoined: dict[int, list[Audio]] = {}
+        """Speech as it was sent. Joining it can take long, so it is left to `set_joined`."""
         self._finished: tuple[Item, ...] | None = None
-        for place, entry in self._entries.items():
-            self._load_speech(place, entry.speech)
+        for place in self._entries:
+            self._load_speech(place)
 
     @property
     def finished(self) -> tuple[Item, ...]:
         """Every item but that of the running response."""
         if self._finished is None:
-            items = map(self._item_at, self._entries)
+            items = map(self._item_at, self._shown())
             self._finished = tuple(item for item in items if item.status != "in_progress")
         return self._finished
 
-    @property
-    def last_id(self) -> str | None:
-        return next((entry.item.id for entry in reversed(self._entries.values())), None)
+    def entry(self, item_id: str) -> Entry | None:
+        place = self._places.get(item_id)
+        return None if place is None else self._entries[place]
 
     def get(self, item_id: str) -> Item | None:
         place = self._places.get(item_id)
         return None if place is None else self._item_at(place)
 
     def before(self, item_id: str) -> tuple[Item, ...]:
-        return tuple(map(self._item_at, self._places_before(item_id)))
+        return tuple(map(self._item_at, self._shown(before=item_id)))
+
+    def id_before(self, item_id: str) -> str | None:
+        places = self._shown(before=item_id)
+        return self._entries[places[-1]].item.id if places else None
 
     def last_answer(self) -> Item | None:
-        items = (entry.item for entry in reversed(self._entries.values()))
-        return next((item for item in items if item.role == "assistant"), None)
+        entries = reversed(self._entries.values())
+        return next((entry.item for entry in entries if entry.is_answer), None)
 
     def speech_spans(self) -> Iterator[Span]:
         return filter(None, (self._entries[place].speech for place in self._speech))
 
-    def add(self, item: Item, speech: Span | None = None) -> None:
-        place = next(reversed(self._entries), 0) + 1
-        self._places[item.id] = place
-        self._put(place, Entry(item, speech))
-        self._load_speech(place, speech)
-        while sum(size for _, size in self._speech.values()) > _MOST_SPEECH_BYTES:
+    def check_room(self, item: Item) -> None:
+        """The oldest items make way for new ones, but only once a response has seen them."""
+        unseen = takewhile(lambda entry: not entry.is_answer, reversed(self._entries.values()))
+        if _is_too_much([item, *(entry.item for entry in unseen)], spare=1):
+            raise StaylineError(
+                "conversation_full",
+                f"At most {_MOST_ITEMS - 1} items and {_MOST_CHARACTERS} characters may wait "
+                "for a response: ask for one, or delete some",
+            )
+
+    def add(self, entry: Entry, after: str | None = None) -> list[str]:
+        """It goes last, or `after` an item or `root`. Returns the ids of those that made way."""
+        place = self._places[entry.item.id] = max(self._entries, default=0) + 1
+        places = list(self._entries)
+        self._put(place, entry)
+        if after is not None:
+            first_later = places.index(self._places[after]) + 1 if after in self._places else 0
+            for later in places[first_later:]:
+                self._entries[later] = self._entries.pop(later)
+        self._load_speech(place)
+        while (
+            sum(size.bytes for size in self._speech.values()) > _MOST_SPEECH_BYTES
+            or sum(size.seconds for size in self._speech.values()) > _MOST_SPEECH_SECONDS
+        ):
             self._drop_speech(min(self._speech))
-        if len(self._entries) > _MOST_ITEMS:
-            self._drop_oldest()
+        return list(self._make_way(place))
+
+    def _make_way(self, newcomer: int) -> Iterator[str]:
+        for place, entry in list(self._entries.items()):
+            if not _is_too_much([entry.item for entry in self._entries.values()]):
+                return
+            if place != newcomer and entry.item.status != "in_progress":
+                self.delete(entry.item.id)
+                if not entry.hidden:
+                    yield entry.item.id
+
+    def delete(self, item_id: str) -> None:
+        place = self._places.pop(item_id)
+        del self._entries[place]
+        self._forget_speech(place)
+        self._finished = None
+
+    def set_joined(self, place: int, speech: Audio) -> None:
+        if self.unjoined.pop(place, None):
+            self._joined[place], self._finished = speech, None
 
     def update(self, item_id: str, **changes: object) -> Item:
+        """Takes the fields of an item and of its entry."""
         place = self._places[item_id]
         entry = self._entries[place]
-        self._put(place, replace(entry, item=replace(entry.item, **changes)))
+        own = {name: changes.pop(name) for name in Entry.__struct_fields__ if name in changes}
+        self._put(place, replace(entry, item=replace(entry.item, **changes), **own))
         return self._item_at(place)
 
     def mark_answered(self, by_item_id: str) -> None:
-        for place in self._speech.keys() & self._places_before(by_item_id):
+        for place in self._speech.keys() & self._shown(before=by_item_id):
             self._put(place, replace(self._entries[place], answered=True))
 
     def drop_old_speech(self) -> None:
@@ -76,28 +131,38 @@ class Conversation:
             if self._entries[place].answered or self._entries[place].item.text:
                 self._drop_speech(place)
 
-    def _places_before(self, item_id: str) -> list[int]:
-        return [place for place in self._entries if place < self._places[item_id]]
+    def _shown(self, before: str | None = None) -> list[int]:
+        end = None if before is None else self._places.get(before)
+        places = takewhile(lambda place: place != end, self._entries)
+        return [place for place in places if not self._entries[place].hidden]
 
     def _item_at(self, place: int) -> Item:
-        item = self._entries[place].item
-        return replace(item, audio=self._speech[place][0]) if place in self._speech else item
+        entry = self._entries[place]
+        item = entry.item
+        if entry.marks and item.played_ms is not None:
+            return replace(item, text=heard(item.text, entry.marks, item.played_ms))
+        return replace(item, audio=self._joined[place]) if place in self._joined else item
 
     def _put(self, place: int, entry: Entry) -> None:
         self._entries[place] = entry
         self._finished = None
 
-    def _load_speech(self, place: int, span: Span | None) -> None:
-        if span is not None:
-            frames = self._ledger.speech(span)
-            size_as_sent = sum(len(frame.data) for frame in frames)
-            self._speech[place] = (join(frames, self._speech_format), size_as_sent)
+    def _load_speech(self, place: int) -> None:
+        entry = self._entries[place]
+        frames = self._ledger.speech(entry.speech) if entry.speech else []
+        if frames := frames or ([entry.item.audio] if entry.item.audio else []):
+            sizes = sum(len(f.data) for f in frames), sum(f.seconds for f in frames)
+            self._speech[place], self.unjoined[place] = _Size(*sizes), frames
+
+    def _forget_speech(self, place: int) -> None:
+        for holder in (self._speech, self._joined, self.unjoined):
+            holder.pop(place, None)
 
     def _drop_speech(self, place: int) -> None:
-        del self._speech[place]
-        self._put(place, replace(self._entries[place], speech=None))
+        self._forget_speech(place)
+        self.update(self._entries[place].item.id, speech=None, audio=None)
 
-    def _drop_oldest(self) -> None:
-        place = next(p for p, entry in self._entries.items() if entry.item.status != "in_progress")
-        del self._places[self._entries.pop(place).item.id]
-        self._speech.pop(place, None)
+
+def _is_too_much(items: list[Item], spare: int = 0) -> bool:
+    characters = sum(len(item.call.arguments if item.call else item.text) for item in items)
+    return len(items) + spare > _MOST_ITEMS or characters > _MOST_CHARACTERS

@@ -8,6 +8,7 @@ import soxr
 from numpy.typing import NDArray
 
 from stayline import Audio, AudioFormat
+from workers.dialogue import g711
 
 _Samples = NDArray[np.float32]
 _FULL_SCALE = 32_768
@@ -19,7 +20,8 @@ class Converter:
     Resampling holds the newest few milliseconds back, until more comes or `flush` is called.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, quality: str = "HQ") -> None:
+        self._quality = quality
         self._formats: tuple[AudioFormat, AudioFormat] | None = None
         self._resampler: soxr.ResampleStream | None = None
 
@@ -46,20 +48,25 @@ class Converter:
         if source.sample_rate == target.sample_rate:
             return samples
         if self._resampler is None:
-            self._resampler = soxr.ResampleStream(source.sample_rate, target.sample_rate, 1)
+            self._resampler = soxr.ResampleStream(
+                source.sample_rate, target.sample_rate, 1, quality=self._quality
+            )
         resampled: _Samples = self._resampler.resample_chunk(samples)
         return resampled
 
 
 def join(frames: Sequence[Audio], target: AudioFormat | None) -> Audio:
-    """Make one stretch of audio from frames, in the first one's format if none is wanted."""
-    converter, target, pieces = Converter(), target or frames[0].format, []
+    """Make one stretch of audio from frames, in the smallest of their formats if none is wanted."""
+    target = target or min({frame.format for frame in frames}, key=lambda f: f.byte_count(1))
+    converter, pieces = Converter(), []
     for source, run in groupby(frames, key=lambda frame: frame.format):
         pieces += converter.convert(Audio(b"".join(frame.data for frame in run), source), target)
     return Audio(b"".join(piece.data for piece in pieces + converter.flush()), target)
 
 
 def _decode(audio: Audio) -> _Samples:
+    if audio.format.encoding in g711.LAWS:
+        return _decode(Audio(g711.expand(audio.data, audio.format.encoding), AudioFormat("pcm16")))
     if audio.format.encoding == "pcm16":
         return np.frombuffer(audio.data, "<i2").astype(np.float32) / np.float32(_FULL_SCALE)
     # One NaN would spread through the resampler's filter.
@@ -71,4 +78,5 @@ def _encode(samples: _Samples, target: AudioFormat) -> bytes:
     if target.encoding == "pcm_f32le":
         return np.clip(samples, -1, 1).astype("<f4").tobytes()
     scaled = np.clip(np.rint(samples * _FULL_SCALE), -_FULL_SCALE, _FULL_SCALE - 1)
-    return bytes(scaled.astype("<i2").tobytes())
+    pcm16 = bytes(scaled.astype("<i2").tobytes())
+    return pcm16 if target.encoding == "pcm16" else g711.compress(pcm16, target.encoding)

@@ -1,18 +1,27 @@
 """What each command does to a session."""
 
-import secrets
-from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stayline import Audio, Item, StaylineError, events
+from stayline.events.ga import SessionOpen
+from workers.dialects.commands import Command, Interruption
+from workers.dialects.dialect import Dialect
+from workers.dialogue import settings
 from workers.dialogue.conversation import Conversation
+from workers.dialogue.editing import Editing
 from workers.dialogue.hearing import Hearing
 from workers.dialogue.ledger import Needed, Span
 from workers.dialogue.speaking import Speaking
 from workers.dialogue.state import State
-from workers.duplex import settings
-from workers.duplex.commands import Command, Interruption
-from workers.duplex.renderer import Renderer
+from workers.dialogue.turn_taking import TurnTaking
+
+Scored = Sequence[tuple[Audio, Sequence[float]]]
+"""An append in short pieces, each with what a detector made of it."""
+
+_WHILE_CLOSING = Interruption | events.PlaybackAck | events.ItemTruncate | events.SessionClose
 
 
 class Question(NamedTuple):
@@ -23,103 +32,120 @@ class Question(NamedTuple):
 
 
 class Dialogue:
-    def __init__(self, state: State, renderer: Renderer, applied: int) -> None:
+    def __init__(self, state: State, dialect: Dialect, applied: int) -> None:
         self.state = state
         self.applied = applied
-        self.conversation = Conversation(state, renderer.capabilities.input_format)
-        self.hearing = Hearing(state, renderer.capabilities, self.conversation)
-        self.speaking = Speaking(state, self.conversation, self.hearing, renderer)
-        self.untold_playback: deque[Item] = deque()
+        self.conversation = conversation = Conversation(state)
+        self.hearing = hearing = Hearing(state, dialect.capabilities, conversation)
+        self.speaking = speaking = Speaking(state, conversation, hearing, dialect)
+        self.editing = editing = Editing(state, conversation, hearing, dialect)
+        self.turn_taking = TurnTaking(state, conversation, hearing, speaking, editing, dialect)
         self._turn = state.turn
-        self._renderer = renderer
-        self._capabilities = renderer.capabilities
+        self._dialect = dialect
+        self._capabilities = dialect.capabilities
 
-    def apply(self, command: Command) -> None:
+    def apply(self, command: Command, scored: Scored = ()) -> None:
         """A command that is rejected changes nothing, and gets an `error` event."""
         self.applied = command.number
+        if isinstance(command.event, SessionOpen):
+            # Its rejection ends the session, which must not run without its locks.
+            return self._open(command.event)
         try:
             if isinstance(command.event, StaylineError):
                 raise command.event
-            self._apply(command.event)
+            self._apply(command.event, scored)
         except StaylineError as error:
-            self._renderer.error(error, command.event_id)
+            self._dialect.error(error, command)
 
-    def _apply(self, event: events.ClientEvent) -> None:
-        if self._turn.closing and not isinstance(
-            event, Interruption | events.PlaybackAck | events.SessionClose
-        ):
+    def _apply(self, event: events.ClientEvent, scored: Scored) -> None:
+        if self._turn.closing and not isinstance(event, _WHILE_CLOSING):
             raise StaylineError("session_closed", "The session is closing")
         match event:
             case events.InputAppend():
-                self._append(event)
+                self._append(event, scored)
             case events.InputCommit():
-                self._commit(event)
+                asked, usual = event.response_create, self.state.settings.auto_response
+                self.turn_taking.commit(respond=usual if asked is None else asked)
             case events.InputClear():
                 self.hearing.clear()
-                self._renderer.cleared()
+                self._dialect.emit(events.InputCleared())
             case events.ItemCreate():
-                self._create_item(event.item)
+                self.editing.create(event)
+            case events.ItemRetrieve():
+                self.editing.retrieve(event)
+            case events.ItemDelete():
+                self.editing.delete(event)
+            case events.ItemTruncate():
+                self.editing.truncate(event)
+            case events.PlaybackAck():
+                self.editing.played(event)
             case events.ResponseCreate():
                 self.speaking.start(event.response)
             case events.ResponseCancel() | events.OutputClear() | events.BargeIn():
                 self._interrupt_in_turn(event)
-            case events.PlaybackAck():
-                self._played(event)
             case events.SessionUpdate():
-                self.state.settings = settings.updated(
-                    self.state.settings, event.session, self._capabilities
-                )
-                self._renderer.session_updated(self.state.settings)
+                self._update(event.session)
             case events.TurnSignal():
-                self._renderer.turn_event(event.event, self._turn.epoch)
+                id, epoch = self._dialect.session_id, self._turn.epoch
+                self._dialect.emit(events.TurnEvent(session_id=id, event=event.event, epoch=epoch))
             case events.SessionClose():
-                self._turn.closing = self._turn.closing or event.reason or "client_close"
+                self._turn.closing = self._turn.closing or event.final_reason
             case _:
                 raise StaylineError("unknown_event", "That event is not meant for the model")
 
+    # Settings
+
+    def _open(self, event: SessionOpen) -> None:
+        state = self.state
+        state.settings = settings.updated(state.settings, event.session, self._capabilities)
+        self._turn.locked = list(event.locked)
+        self._dialect.emit(self._dialect.opened(state.settings))
+
+    def _update(self, asked: events.SessionConfig) -> None:
+        """Clients send all their settings at once, so a locked one does not sink the others."""
+        current, locked = self.state.settings, self._turn.locked
+        violated = settings.violated(
+            locked, current, settings.updated(current, asked, self._capabilities)
+        )
+        allowed = replace(asked, **dict.fromkeys(violated))
+        self.state.settings = settings.updated(current, allowed, self._capabilities)
+        if self.turn_taking.detection is None:
+            self._turn.speech, self._turn.run_ms = None, 0
+        self._dialect.emit(self._dialect.updated(self.state.settings))
+        if violated:
+            raise settings.lock_error(violated)
+
     # Input
 
-    def _append(self, event: events.InputAppend) -> None:
-        self._require("audio")
+    def audio_to_score(self, command: Command) -> Audio | None:
+        """An append's audio, if turns are being detected in it."""
+        if self.turn_taking.detection is None or not isinstance(command.event, events.InputAppend):
+            return None
+        try:
+            return settings.appended_audio(command.event, self.state.settings)
+        except StaylineError:
+            return None
+
+    def _append(self, event: events.InputAppend, scored: Scored) -> None:
+        self.hearing.require("audio")
         audio = settings.appended_audio(event, self.state.settings)
-        if audio.data:
+        if (detection := self.turn_taking.detection) is not None:
+            for piece, scores in scored:
+                self.turn_taking.hear(piece, scores, detection)
+        elif audio.data:
             self.hearing.append(audio)
         if self.applied < self._turn.passed:
             self.hearing.skip_live(self._turn.parts)
-
-    def _commit(self, event: events.InputCommit) -> None:
-        item = Item(id=_new_item_id(), role="user", modality="audio")
-        previous = self.conversation.last_id
-        self.hearing.commit(item)
-        self._renderer.committed(item, previous)
-        if self._turn.response is None:
-            self.conversation.drop_old_speech()
-        asked = event.response_create
-        wanted = self.state.settings.auto_response if asked is None else asked
-        if wanted and not self._capabilities.proactive:
-            self._turn.wants_answer = item.id
-
-    def _create_item(self, new: events.NewItem) -> None:
-        self._require("text")
-        text = settings.item_text(new)
-        if new.id and self.conversation.get(new.id) is not None:
-            raise StaylineError("item_exists", f"There is already an item {new.id!r}")
-        item = Item(id=new.id or _new_item_id(), role=new.role, modality="text", text=text)
-        previous = self.conversation.last_id
-        self.hearing.add_item(item)
-        self._renderer.item_added(item, previous)
-
-    def _require(self, modality: str) -> None:
-        if modality not in self._capabilities.input_modalities:
-            raise StaylineError("invalid_input_modality", f"This model takes no {modality} input")
 
     # Turn-taking
 
     def question(self) -> Question | None:
         """Derived from the state, so that a takeover asks whatever was left unanswered."""
-        if self._turn.wants_answer and (item := self.conversation.get(self._turn.wants_answer)):
+        turn = self._turn
+        wanted = None if turn.answer_waits and turn.response else turn.wants_answer
+        if wanted and (item := self.conversation.get(wanted)):
             return Question(item)
-        if self._turn.response is None and (live := self.hearing.peek_live()):
+        if turn.response is None and (live := self.hearing.peek_live()):
             return Question(live[1], part=live[0])
         return None
 
@@ -129,7 +155,9 @@ class Dialogue:
             return self.speaking.start(trigger=question.part)
         self.hearing.skip_live(question.part)
         if isinstance(question.input, Item) and question.input.modality == "audio":
-            self._renderer.listening(self._turn.epoch)
+            info = events.ResponseInfo(object="realtime.response", status="listening", output=[])
+            id, epoch = self._dialect.session_id, self._turn.epoch
+            self._dialect.emit(events.ResponseListen(session_id=id, epoch=epoch, response=info))
 
     def interrupt_early(self, number: int, event: Interruption) -> None:
         """Stop the response for a command that is stuck behind others. Its turn still comes."""
@@ -142,7 +170,8 @@ class Dialogue:
         if isinstance(event, events.BargeIn):
             self.hearing.clear()
         elif isinstance(event, events.OutputClear):
-            self._renderer.output_cleared(event.response_id or (response.id if response else None))
+            cleared = event.response_id or (response.id if response else None)
+            self._dialect.emit(events.OutputCleared(response_id=cleared))
         elif not interrupted:
             which = (
                 f"Response {event.response_id!r} is not" if event.response_id else "No response is"
@@ -158,16 +187,6 @@ class Dialogue:
         # Otherwise what a proactive adapter has not read would open the next response at once.
         self.hearing.skip_live(self._turn.parts)
         return True
-
-    def _played(self, event: events.PlaybackAck) -> None:
-        item_id = event.item_id or (event.response_id and f"item_{event.response_id}")
-        item = self.conversation.get(item_id) if item_id else self.conversation.last_answer()
-        if item is None or item.role != "assistant":
-            raise StaylineError("playback_item_not_found", "There is no such answer to have played")
-        played_ms = max(round(event.played_ms), item.played_ms or 0)
-        self.untold_playback.append(self.conversation.update(item.id, played_ms=played_ms))
-        committed_ms = played_ms if event.committed_ms is None else round(event.committed_ms)
-        self._renderer.played(item.id, played_ms, committed_ms, self._turn.epoch)
 
     def needed_input(self) -> Needed:
         """The parts of the ledger that a takeover would use."""
@@ -185,7 +204,3 @@ def _reason(event: Interruption) -> str:
     return (
         "output_audio_buffer_clear" if isinstance(event, events.OutputClear) else "client_cancelled"
     )
-
-
-def _new_item_id() -> str:
-    return f"item_{secrets.token_hex(12)}"

@@ -2,14 +2,15 @@
 
 from collections import deque
 
-from stayline import Audio, Capabilities, Item, StaylineError
+from stayline import Audio, AudioFormat, Capabilities, Item, Modality, StaylineError
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.conversion import Converter
 from workers.dialogue.ledger import Part, Span
-from workers.dialogue.state import Snapshot, State
+from workers.dialogue.state import Entry, Snapshot, State
 
-_BUFFER_SECONDS = 300
+BUFFER_SECONDS = 300
 _BUFFER_BYTES = 32 * 2**20
+_MOST_FORMATS = 16
 _LIVE_BYTES = 2**20
 _LIVE_PARTS = 1024
 
@@ -21,10 +22,14 @@ class Hearing:
         self._state = state
         self._turn = state.turn
         self._position = state.position
+        self._modalities = capabilities.input_modalities
         self._proactive = capabilities.proactive
         self._format = capabilities.input_format
         self._conversation = conversation
         self._converter = Converter()
+        self._formats: list[AudioFormat] = []
+        self.is_listened_to = True
+        """Whether the adapter has an `on_input`."""
         self._live: deque[tuple[int, Audio | Item]] = deque()
         self._live_bytes = 0
         self._taken = 0
@@ -35,31 +40,67 @@ class Hearing:
     def buffer(self) -> Span:
         return Span(self._turn.buffer_after, self._turn.parts)
 
-    def append(self, audio: Audio) -> None:
+    def require(self, modality: Modality) -> None:
+        if modality not in self._modalities:
+            raise StaylineError("invalid_input_modality", f"This model takes no {modality} input")
+
+    def has_room_for(self, audio: Audio) -> bool:
         turn = self._turn
-        size, seconds = turn.buffer_bytes + len(audio.data), turn.buffer_seconds + audio.seconds
         # A proactive adapter hears audio as it comes, so none is kept for a commit.
-        if not self._proactive and (size > _BUFFER_BYTES or seconds > _BUFFER_SECONDS):
+        return self._proactive or (
+            turn.buffer_bytes + len(audio.data) <= _BUFFER_BYTES
+            and turn.buffer_seconds + audio.seconds <= BUFFER_SECONDS
+        )
+
+    def append(self, audio: Audio) -> None:
+        if not self.has_room_for(audio):
             raise StaylineError(
                 "input_audio_buffer_full",
-                f"The buffer holds at most {_BUFFER_SECONDS} s and 32 MiB: commit or clear it",
+                f"The buffer holds at most {BUFFER_SECONDS} s and 32 MiB: commit or clear it",
             )
-        turn.buffer_bytes, turn.buffer_seconds = size, seconds
+        if not self._proactive and self._formats[-1:] != [audio.format]:
+            # Each change needs a resampler of its own, which takes a while to make.
+            if len(self._formats) >= _MOST_FORMATS:
+                raise StaylineError(
+                    "unsupported_audio_format", f"One turn has at most {_MOST_FORMATS} formats"
+                )
+            self._formats.append(audio.format)
+        turn = self._turn
+        turn.buffer_bytes += len(audio.data)
+        turn.buffer_seconds += audio.seconds
+        turn.heard_seconds += audio.seconds
         self._add(Part(turn.parts + 1, audio=audio))
 
-    def commit(self, item: Item) -> None:
+    def keep_last(self, seconds: float) -> None:
+        """Drop whole frames from the head of the buffer, leaving at least so much."""
+        turn = self._turn
+        if self._proactive:
+            turn.buffer_seconds = min(turn.buffer_seconds, seconds)
+        for part in () if self._proactive else self._state.ledger.parts(self.buffer):
+            if part.audio is not None:
+                if turn.buffer_seconds - part.audio.seconds < seconds:
+                    return
+                turn.buffer_after = part.number
+                turn.buffer_bytes -= len(part.audio.data)
+                turn.buffer_seconds -= part.audio.seconds
+
+    def commit(self, item: Item) -> list[str]:
+        """Returns the ids of the items that made way for it, as `add_item` does."""
         if not self._turn.buffer_bytes:
             raise StaylineError("input_audio_buffer_empty", "There is no audio to commit")
-        self.add_item(item, None if self._proactive else self.buffer)
+        made_way = self.add_item(Entry(item, None if self._proactive else self.buffer))
         self.clear()
+        return made_way
 
-    def add_item(self, item: Item, speech: Span | None = None) -> None:
-        self._conversation.add(item, speech)
-        self._add(Part(self._turn.parts + 1, item=item))
+    def add_item(self, entry: Entry, after: str | None = None) -> list[str]:
+        made_way = self._conversation.add(entry, after)
+        self._add(Part(self._turn.parts + 1, item=entry.item))
+        return made_way
 
     def clear(self) -> None:
         turn = self._turn
         turn.buffer_after, turn.buffer_bytes, turn.buffer_seconds = turn.parts, 0, 0
+        turn.speech, turn.run_ms, self._formats = None, 0, []
         self._converter = Converter()
 
     # The live queue
@@ -78,7 +119,11 @@ class Hearing:
             return None
         self._taken, input = self._live.popleft()
         self._live_bytes -= _size(input)
-        return input
+        return self.up_to_date(input)
+
+    def up_to_date(self, input: Audio | Item) -> Audio | Item:
+        """An item with its speech, which was not yet joined when it was queued."""
+        return input if isinstance(input, Audio) else self._conversation.get(input.id) or input
 
     def settle(self) -> None:
         self._position.consumed = max(self._position.consumed, self._taken)
@@ -111,6 +156,8 @@ class Hearing:
         self._pass_on(part, tell=True)
 
     def _pass_on(self, part: Part, *, tell: bool) -> None:
+        if not self._proactive and not self.is_listened_to:
+            return
         inputs: list[tuple[int, Audio | Item]] = []
         if part.audio is not None:
             frames = self._converter.convert(part.audio, self._format or part.audio.format)
@@ -118,7 +165,7 @@ class Hearing:
         elif part.item is not None:
             if part.item.modality == "audio":
                 inputs += [(part.number - 1, tail) for tail in self._converter.flush()]
-            inputs.append((part.number, self._conversation.get(part.item.id) or part.item))
+            inputs.append((part.number, part.item))
         if tell:
             self.untold.extend(input for _, input in inputs)
         if self._proactive and part.number > self._position.consumed:

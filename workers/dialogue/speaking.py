@@ -1,39 +1,47 @@
 """A response from its `response.created` to its `response.done`."""
 
-import secrets
+from msgspec.structs import replace
 
 from stayline import (
     Audio,
     Chunk,
+    FunctionCall,
     InputTranscript,
     Item,
     Modality,
     Progress,
+    Settings,
     StaylineError,
     Text,
+    Usage,
     events,
 )
+from workers.dialects import responses
+from workers.dialects.dialect import Dialect
+from workers.dialects.responses import Ending, scope
+from workers.dialogue import settings
+from workers.dialogue.chunks import check_chunk
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.conversion import Converter
 from workers.dialogue.hearing import Hearing
-from workers.dialogue.state import OpenResponse, State
-from workers.duplex.renderer import Ending, Renderer
-from workers.duplex.settings import choose_modalities
-
-_NO_OVERRIDES = events.ResponseConfig()
+from workers.dialogue.playback import Mark
+from workers.dialogue.state import Entry, OpenResponse, State, new_id
 
 
 class Speaking:
     def __init__(
-        self, state: State, conversation: Conversation, hearing: Hearing, renderer: Renderer
+        self, state: State, conversation: Conversation, hearing: Hearing, dialect: Dialect
     ) -> None:
         self._state = state
         self._turn = state.turn
         self._position = state.position
         self._conversation = conversation
         self._hearing = hearing
-        self._renderer = renderer
+        self._dialect = dialect
+        self._emit = dialect.emit
         self._converter = Converter()
+        # Each commit with words stores all of a response's words, and a proactive one has no end.
+        self._most_characters = 2**13 if dialect.capabilities.proactive else 2**17
 
     @property
     def progress(self) -> Progress | None:
@@ -43,38 +51,55 @@ class Speaking:
             audio_bytes=self._position.audio_bytes,
             transcript=response.transcript,
             text=response.text,
+            calls=tuple(item.call for item in response.calls if item.call),
         )
 
+    @property
+    def settings(self) -> Settings:
+        """The session's, with the running response's own in their place."""
+        return self._state.own_settings or self._state.settings
+
     def start(self, config: events.ResponseConfig | None = None, trigger: int = 0) -> None:
-        config, modalities = config or _NO_OVERRIDES, self._state.settings.modalities
-        if config.modalities is not None:
-            modalities = choose_modalities(config.modalities, self._renderer.capabilities)
+        usual, turn = self._state.settings, self._turn
+        own = settings.steered(usual, config, self._dialect.capabilities) if config else usual
+        if violated := settings.violated(turn.locked, usual, own):
+            raise settings.lock_error(violated)
+        if turn.response is not None and not self._dialect.supersedes:
+            message = f"The conversation already has an active response: {turn.response.id}"
+            raise StaylineError("response_already_active", message)
         self.cancel("superseded")
-        self._turn.response = response = OpenResponse(
-            id=f"resp_{secrets.token_hex(12)}",
-            modalities=modalities,
-            instructions=config.instructions,
-            metadata=config.metadata,
+        self._state.own_settings, turn.wants_answer = None if own == usual else own, None
+        turn.response = response = OpenResponse(
+            id=new_id("resp"),
+            modalities=own.modalities,
+            metadata=config.metadata if config else None,
             trigger=trigger,
         )
-        previous = self._conversation.last_id
-        self._conversation.add(
-            Item(id=response.item_id, role="assistant", modality="text", status="in_progress")
-        )
-        self._renderer.response_created(response, previous)
+        self._emit(responses.created(response))
+        # It holds the response's place, and shows once there is something to put in it.
+        answer = Item(id=response.item_id, role="assistant", modality="text", status="in_progress")
+        self._add(Entry(answer, is_answer=True, hidden=True))
 
     def add(self, response: OpenResponse, chunk: Chunk) -> None:
         """Raises, having changed nothing, at a chunk that cannot be sent."""
         check_chunk(chunk)
         self._hearing.settle()
-        if isinstance(chunk, InputTranscript):
-            self._transcribed(chunk)
-        elif isinstance(chunk, Text):
-            self._write(response, chunk.text)
-        elif "audio" in response.modalities:
-            self._speak(response, chunk)
-        else:
-            self._write(response, chunk.transcript)
+        match chunk:
+            case Audio() if "audio" in response.modalities:
+                self._speak(response, chunk)
+            case Audio(transcript=text) | Text(text=text):
+                self._write(response, text)
+            case InputTranscript():
+                self._transcribed(chunk)
+            case FunctionCall():
+                self._call(response, chunk)
+            case Usage():
+                response.usage = Usage(
+                    input_tokens=response.usage.input_tokens + chunk.input_tokens,
+                    output_tokens=response.usage.output_tokens + chunk.output_tokens,
+                )
+        if len(response.transcript) + len(response.text) > self._most_characters:
+            self.finish(Ending("incomplete", "max_output_tokens"))
 
     def cancel(self, reason: str) -> None:
         if self._turn.response is not None:
@@ -82,27 +107,36 @@ class Speaking:
             self.finish(Ending("cancelled", reason))
 
     def fail(self, error: StaylineError) -> None:
-        self._renderer.error(error)
+        self._dialect.response_failed(error)
         self.finish(Ending("failed", error.code, error))
+
+    def complete(self, response: OpenResponse) -> None:
+        self._send_audio(response, self._converter.flush())
+        self._conversation.mark_answered(response.item_id)
+        limit = self.settings.max_output_tokens
+        cut_short = limit is not None and response.usage.output_tokens >= limit
+        self.finish(Ending("incomplete", "max_output_tokens") if cut_short else Ending("completed"))
 
     def finish(self, ending: Ending) -> None:
         response = self._turn.response
         assert response is not None
-        if ending.status == "completed":
-            self._send_audio(response, self._converter.flush())
-            self._conversation.mark_answered(response.item_id)
+        spoken = "audio" in response.contents
         self._conversation.update(
             response.item_id,
-            modality="audio" if "audio" in response.contents else "text",
+            modality="audio" if spoken else "text",
             text=response.transcript or response.text,
             status="completed" if ending.status == "completed" else "incomplete",
+            marks=(*response.marks, self._mark(response)) if spoken else (),
         )
-        self._renderer.response_done(response, ending)
+        self._emit(*responses.closing(response, ending))
         self._conversation.drop_old_speech()
         self._hearing.skip_live(response.trigger)
         response.end_reason = ending.reason
-        self._turn.response, self._converter = None, Converter()
+        self._turn.response, self._state.own_settings, self._converter = None, None, Converter()
         self._position.audio_bytes, self._position.audio_seconds = 0, 0
+
+    def _mark(self, response: OpenResponse) -> Mark:
+        return Mark(len(response.transcript), round(self._position.audio_seconds * 1000))
 
     def _speak(self, response: OpenResponse, audio: Audio) -> None:
         self._position.audio_bytes += len(audio.data)
@@ -110,52 +144,59 @@ class Speaking:
         if audio.transcript:
             # None of the words may stay behind in the resampler, where a takeover would lose them.
             pieces += self._converter.flush()
+            response.marks.append(self._mark(response))
             response.transcript += audio.transcript
             self._open_content(response, "audio")
-            self._renderer.transcript_delta(response, audio.transcript)
+            self._emit(events.TranscriptDelta(delta=audio.transcript, **scope(response, "audio")))
         self._send_audio(response, pieces)
 
     def _send_audio(self, response: OpenResponse, pieces: list[Audio]) -> None:
         for piece in pieces:
             self._open_content(response, "audio")
-            self._renderer.audio_delta(response, piece, self._position.audio_seconds)
+            before, size = self._position.audio_seconds, self._dialect.largest_delta
+            self._emit(*responses.audio_deltas(response, piece, before, size))
             self._position.audio_seconds += piece.seconds
 
     def _write(self, response: OpenResponse, text: str) -> None:
         if text:
             response.text += text
             self._open_content(response, "text")
-            self._renderer.text_delta(response, text)
+            self._emit(events.TextDelta(delta=text, **scope(response, "text")))
 
     def _open_content(self, response: OpenResponse, modality: Modality) -> None:
-        if modality not in response.contents:
-            response.contents.append(modality)
-            self._renderer.content_added(response, modality)
+        if modality in response.contents:
+            return
+        if not response.contents:
+            response.message_index = len(response.calls)
+            self._conversation.update(response.item_id, hidden=False, modality=modality)
+            previous = self._conversation.id_before(response.item_id)
+            self._emit(*responses.message_added(response, previous))
+        response.contents.append(modality)
+        part = scope(response, modality)
+        self._emit(events.PartAdded(part=events.ItemPart(type=modality), **part))
+        if modality == "audio":
+            self._emit(events.ResponseSpeak(**part))
+
+    def _call(self, response: OpenResponse, call: FunctionCall) -> None:
+        call = replace(call, call_id=call.call_id or new_id("call"))
+        item = Item(id=new_id("item"), role="assistant", modality="text", call=call)
+        response.calls.append(item)
+        self._add(Entry(item))
+        self._emit(*responses.called(response, item, self._conversation.id_before(item.id)))
+
+    def _add(self, entry: Entry) -> None:
+        self._emit(*(events.ItemDeleted(item_id=id) for id in self._conversation.add(entry)))
 
     def _transcribed(self, transcript: InputTranscript) -> None:
-        # The item may have been pushed out of the conversation meanwhile.
-        if self._conversation.get(transcript.item_id) is not None:
-            self._renderer.transcribed(
-                self._conversation.update(transcript.item_id, text=transcript.text)
+        # The item may have been deleted meanwhile.
+        if self._conversation.get(transcript.item_id) is None:
+            return
+        item = self._conversation.update(transcript.item_id, text=transcript.text)
+        if self._dialect.wants_transcripts(self._state.settings):
+            seconds = round(item.audio.seconds if item.audio else 0.0, 3)
+            usage = events.DurationUsage(type="duration", seconds=seconds)
+            self._emit(
+                events.InputTranscribed(
+                    item_id=item.id, content_index=0, transcript=item.text, usage=usage
+                )
             )
-
-
-def check_chunk(chunk: object) -> None:
-    """Types are not enforced on an adapter, and a bad chunk must fail only its own response."""
-    if isinstance(chunk, Audio):
-        if not isinstance(chunk.data, bytes):
-            raise TypeError(f"Audio.data must be bytes, not {type(chunk.data).__name__}")
-        if len(chunk.data) % chunk.format.sample_width:
-            raise ValueError(
-                f"{len(chunk.data)} bytes are not whole {chunk.format.encoding} samples"
-            )
-        text = chunk.transcript
-    elif isinstance(chunk, Text | InputTranscript):
-        text = chunk.text
-    else:
-        raise TypeError(
-            f"respond yields Audio, Text or InputTranscript, not {type(chunk).__name__}"
-        )
-    if not isinstance(text, str):
-        raise TypeError(f"A chunk's text must be str, not {type(text).__name__}")
-    text.encode()

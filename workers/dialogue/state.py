@@ -1,11 +1,17 @@
 """All that a session must keep to go on elsewhere. It is stored, so fields may only be added."""
 
+import secrets
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from stayline import Item, Modality, Settings
+from stayline import Item, Modality, Settings, Usage
 from workers.dialogue.ledger import Ledger, Span
+from workers.dialogue.playback import Mark
+
+
+def new_id(kind: str) -> str:
+    return f"{kind}_{secrets.token_hex(12)}"
 
 
 class OpenResponse(Struct, kw_only=True, omit_defaults=True, eq=False):
@@ -13,7 +19,6 @@ class OpenResponse(Struct, kw_only=True, omit_defaults=True, eq=False):
 
     id: str
     modalities: tuple[Modality, ...]
-    instructions: str | None = None
     metadata: dict[str, str] | None = None
     trigger: int = 0
     """The part of the live input that it answers, which it uses up even if it reads nothing."""
@@ -21,6 +26,11 @@ class OpenResponse(Struct, kw_only=True, omit_defaults=True, eq=False):
     """The content parts that the client has been told of, in order."""
     transcript: str = ""
     text: str = ""
+    marks: list[Mark] = []
+    calls: list[Item] = []
+    message_index: int = 0
+    """How many calls came before its message."""
+    usage: Usage = Usage()
     end_reason: str | None = None
 
     @property
@@ -35,6 +45,10 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     response: OpenResponse | None = None
     wants_answer: str | None = None
     """A committed item that the adapter has yet to be asked about."""
+    answer_waits: bool = False
+    """Whether that waits for the running response to end."""
+    locked: list[str] = []
+    """The settings that the client may not change."""
     passed: int = 0
     """The last interruption that took effect ahead of its turn, by command number."""
     closing: str | None = None
@@ -44,6 +58,12 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     """Audio after this part is uncommitted."""
     buffer_bytes: int = 0
     buffer_seconds: float = 0
+    heard_seconds: float = 0
+    """All the audio that has been appended."""
+    speech: str | None = None
+    """While the caller is heard speaking, the id that its item will have."""
+    run_ms: int = 0
+    """How long it has sounded as if that were about to change."""
 
 
 class Position(Struct, kw_only=True, omit_defaults=True):
@@ -61,6 +81,11 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     item: Item
     speech: Span | None = None
     answered: bool = False
+    is_answer: bool = False
+    """It is a response's message."""
+    hidden: bool = False
+    marks: tuple[Mark, ...] = ()
+    truncated: bool = False
 
 
 class Snapshot(Struct, frozen=True):
@@ -74,6 +99,8 @@ class Snapshot(Struct, frozen=True):
 @dataclass(kw_only=True, slots=True)
 class State:
     settings: Settings
+    own_settings: Settings | None = None
+    """The running response's, if it was given any."""
     turn: Turn = field(default_factory=Turn)
     position: Position = field(default_factory=Position)
     entries: dict[int, Entry] = field(default_factory=dict)

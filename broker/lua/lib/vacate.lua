@@ -1,11 +1,11 @@
 -- The ways in which a session loses its socket or its worker.
 --@include bands
 
-local function enqueue()
+local function enqueue(patience_ms)
   local score = now
   if lease.probation_ms then
     -- For a suspect the time is when it has waited too long to insist on a worker to itself.
-    score = now + math.floor(lease.takeover_timeout_ms / 2) - SUSPECT_LEAD
+    score = now + (patience_ms or 0) - SUSPECT_LEAD
   elseif tonumber(lease.term) > 0 then
     score = now - TAKEOVER_LEAD
   end
@@ -25,15 +25,15 @@ local function on_probation(time)
 end
 
 -- `record` holds what the loss says about the session: its `crashes` and `probation_ms`.
-local function release(record)
+local function release(record, patience_ms)
   nudge('worker')
   unhold(lease.worker)
   record.worker, record.queued_at = false, now
   save(record)
-  enqueue()
+  enqueue(patience_ms)
   look_by(now + lease.takeover_timeout_ms)
 end
 
 local function release_blameless()
-  release(on_probation(now) and {} or {crashes = false, probation_ms = false})
+  release(on_probation(now) and {} or {crashes = false, probation_ms = false, crashed_in = false})
 end

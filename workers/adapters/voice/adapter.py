@@ -95,19 +95,21 @@ class Voice(Adapter):
                     text = f"{text} {words}".strip()
                     yield _STILL_WORKING
                 yield InputTranscript(item.id, text)
-            if text:
+            if text and item.role != "tool":
                 messages.append(Message(role=item.role, content=text))
         said = context.progress.transcript or context.progress.text
-        writing = models.chat.write(messages, said, context.session.settings.temperature)
-        if "audio" not in context.modalities:
-            async for piece in writing:
+        temperature, sentences = context.session.settings.temperature, Sentences()
+        async for piece in models.chat.write(
+            messages, said, temperature, context.max_output_tokens
+        ):
+            if not isinstance(piece, str):
+                yield piece
+            elif "audio" not in context.modalities:
                 yield Text(piece)
-            return
-        sentences = Sentences()
-        async for piece in writing:
-            yield _STILL_WORKING
-            for sentence in sentences.add(piece):
-                yield await models.speaker.speak(sentence)
+            else:
+                yield _STILL_WORKING
+                for sentence in sentences.add(piece):
+                    yield await models.speaker.speak(sentence)
         if sentences.rest.strip():
             yield await models.speaker.speak(sentences.rest)
 

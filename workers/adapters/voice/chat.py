@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, RepetitionPenaltyLogitsProcessor
 
-from stayline import StaylineError
+from stayline import StaylineError, Usage
 from workers.adapters.voice.lane import Lane
 
 _LONGEST_CONTEXT = 4096
@@ -53,16 +53,21 @@ class Chat:
         self.weight_bytes: int = self._model.get_memory_footprint()
 
     async def write(
-        self, messages: list[Message], said: str, temperature: float | None
-    ) -> AsyncIterator[str]:
-        """Yields what each step adds to an answer that begins with `said`, which may be nothing."""
+        self, messages: list[Message], said: str, temperature: float | None, limit: int | None
+    ) -> AsyncIterator[str | Usage]:
+        """Yields what each step adds to an answer that begins with `said`, then its cost."""
         answer = await self._lane.run(self._begin, messages, said, temperature or 0)
-        written = len(said)
-        while (text := await self._lane.run(self._step, answer)) is not None:
+        written, prompt_tokens = len(said), len(answer.unread) - len(answer.tokens)
+        limit = min(limit or self._max_tokens, self._max_tokens)
+        while (
+            len(answer.tokens) < limit
+            and (text := await self._lane.run(self._step, answer)) is not None
+        ):
             # A character can span tokens, and decodes as U+FFFD until its last one has come.
             piece = text[written:].rstrip("\ufffd")
             written += len(piece)
             yield piece
+        yield Usage(input_tokens=prompt_tokens, output_tokens=len(answer.tokens))
 
     def _begin(self, messages: list[Message], said: str, temperature: float) -> _Answer:
         tokens = self._tokenizer.encode(said, add_special_tokens=False)
@@ -95,8 +100,6 @@ class Chat:
 
     def _step(self, answer: _Answer) -> str | None:
         """Returns the whole answer so far, or `None` once it is complete."""
-        if len(answer.tokens) >= self._max_tokens:
-            return None
         read, answer.unread = answer.unread[:_PREFILL_TOKENS], answer.unread[_PREFILL_TOKENS:]
         with torch.inference_mode():
             cache = {self._cache_name: answer.cache}

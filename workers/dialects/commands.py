@@ -1,10 +1,12 @@
 """Reads the entries of the commands log."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 
 from stayline import StaylineError, events
+from stayline.events import ga
 
 Interruption = events.ResponseCancel | events.OutputClear | events.BargeIn
 
@@ -19,7 +21,7 @@ _SIGNALS: dict[str, type[events.ClientEvent]] = {
 class Command(NamedTuple):
     number: int
     size: int
-    event: events.ClientEvent | StaylineError
+    event: events.ClientEvent | ga.SessionOpen | StaylineError
     event_id: str | None
 
 
@@ -27,9 +29,15 @@ class _Identified(msgspec.Struct):
     event_id: str | None = None
 
 
-def read_command(number: int, entry: str) -> Command:
+def read_command(number: int, entry: str, dialect: str) -> Command:
+    # A gateway that has something to lock always writes the first command itself.
+    if number == 1 and entry.startswith('{"type":"session.open"'):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return Command(
+                number, len(entry), msgspec.json.decode(entry, type=ga.SessionOpen), None
+            )
     try:
-        event = events.decode_client_event(entry)
+        event = ga.decode_command(entry) if dialect == "ga" else events.decode_client_event(entry)
     except StaylineError as error:
         return Command(number, len(entry), error, _event_id(entry))
     if isinstance(event, events.TurnSignal) and event.event in _SIGNALS:

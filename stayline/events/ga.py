@@ -1,0 +1,159 @@
+"""Internal: what a client of the GA dialect sends, where that differs, and how it becomes ours."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from stayline._errors import StaylineError
+from stayline._sound import AudioFormat, Encoding
+from stayline.events import _from_client as ours
+from stayline.events._objects import (
+    AudioConfig,
+    Name,
+    ResponseConfig,
+    SessionConfig,
+    Steering,
+    StreamConfig,
+    TranscriptionConfig,
+    TurnDetectionConfig,
+    WireObject,
+)
+
+FORMATS = {
+    "audio/pcm": AudioFormat("pcm16", 24_000),
+    "audio/pcmu": AudioFormat("g711_ulaw", 8_000),
+    "audio/pcma": AudioFormat("g711_alaw", 8_000),
+}
+
+Lockable = Literal["instructions", "tools", "metadata"]
+
+
+class Format(WireObject, kw_only=True):
+    type: str = "audio/pcm"
+    rate: int | None = None
+
+
+class CustomVoice(WireObject, kw_only=True):
+    id: Name
+
+
+class Input(WireObject, kw_only=True):
+    format: Format | None = None
+    transcription: TranscriptionConfig | UnsetType | None = UNSET
+    turn_detection: TurnDetectionConfig | UnsetType | None = UNSET
+
+
+class Output(WireObject, kw_only=True):
+    format: Format | None = None
+    voice: Name | CustomVoice | None = None
+
+
+class Audio(WireObject, kw_only=True):
+    input: Input | None = None
+    output: Output | None = None
+
+
+class Session(Steering, kw_only=True):
+    type: Literal["realtime"] = "realtime"
+    model: Name | None = None
+    output_modalities: list[Literal["audio", "text"]] | None = None
+    audio: Audio | None = None
+
+    def as_ours(self) -> SessionConfig:
+        audio = self.audio or Audio()
+        input, output = audio.input or Input(), audio.output or Output()
+        input_encoding, input_stream = _format(input.format)
+        output_encoding, output_stream = _format(output.format)
+        return SessionConfig(
+            **{name: getattr(self, name) for name in Steering.__struct_fields__},
+            modalities=_modalities(self.output_modalities),
+            voice=output.voice.id if isinstance(output.voice, CustomVoice) else output.voice,
+            input_audio_format=input_encoding,
+            output_audio_format=output_encoding,
+            audio=AudioConfig(input=input_stream, output=output_stream),
+            turn_detection=input.turn_detection,
+            input_audio_transcription=input.transcription,
+        )
+
+
+class Response(Steering, kw_only=True):
+    output_modalities: list[Literal["audio", "text"]] | None = None
+    conversation: Name | None = None
+    input: list[msgspec.Raw] | None = None
+
+    def as_ours(self) -> ResponseConfig:
+        if self.conversation not in (None, "auto") or self.input is not None:
+            raise StaylineError(
+                "unsupported_parameter",
+                "A response outside the conversation is not supported: "
+                "leave out `conversation` and `input`",
+            )
+        return ResponseConfig(
+            **{name: getattr(self, name) for name in Steering.__struct_fields__},
+            modalities=_modalities(self.output_modalities),
+        )
+
+
+def _modalities(asked: list[Literal["audio", "text"]] | None) -> list[str] | None:
+    # Here `audio` includes its words, and a model that can only write still answers.
+    return None if asked is None else [*asked, "text"] if "audio" in asked else [*asked]
+
+
+def _format(asked: Format | None) -> tuple[Encoding | None, StreamConfig | None]:
+    if asked is None:
+        return None, None
+    if (format := FORMATS.get(asked.type)) is None:
+        problem = f"Unknown audio format {asked.type!r}: use {', '.join(FORMATS)}"
+    elif asked.rate not in (None, format.sample_rate):
+        problem = f"The rate of {asked.type} is {format.sample_rate}, not {asked.rate}"
+    else:
+        return format.encoding, StreamConfig(sample_rate_hz=format.sample_rate)
+    raise StaylineError("unsupported_audio_format", problem)
+
+
+class SessionOpen(Struct, tag_field="type", tag="session.open", kw_only=True):
+    """A gateway's own first command: the settings of a client secret, and which are locked."""
+
+    session: SessionConfig
+    locked: list[Lockable] = []
+
+
+class _Command(Struct, tag_field="type", kw_only=True):
+    event_id: Name | None = None
+
+
+class _SessionUpdate(_Command, tag="session.update", kw_only=True):
+    session: Session
+
+
+class _ResponseCreate(_Command, tag="response.create", kw_only=True):
+    response: Response | None = None
+
+
+_decoder: msgspec.json.Decoder[_SessionUpdate | _ResponseCreate | ours.ClientEvent]
+_decoder = msgspec.json.Decoder(
+    _SessionUpdate
+    | _ResponseCreate
+    | ours.InputAppend
+    | ours.InputCommit
+    | ours.InputClear
+    | ours.ItemCreate
+    | ours.ItemRetrieve
+    | ours.ItemDelete
+    | ours.ItemTruncate
+    | ours.ResponseCancel
+    | ours.OutputClear
+    | ours.PlaybackAck
+    | ours.SessionClose
+)
+
+
+def decode_command(text: str) -> ours.ClientEvent:
+    match event := ours.parse(_decoder, text):
+        case _SessionUpdate():
+            return ours.SessionUpdate(event_id=event.event_id, session=event.session.as_ours())
+        case _ResponseCreate():
+            response = event.response.as_ours() if event.response else None
+            return ours.ResponseCreate(event_id=event.event_id, response=response)
+    return event

@@ -1,0 +1,58 @@
+"""What a dialect decides. The runtime speaks in the duplex dialect's events, and a dialect
+passes each on, rewrites it or drops it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+from stayline import Capabilities, Settings, StaylineError, events
+from workers.dialects.commands import Command
+
+
+class Dialect(ABC):
+    supersedes: ClassVar[bool]
+    """Whether a new response replaces a running one, or is refused."""
+    largest_delta: ClassVar[int]
+
+    def __init__(
+        self,
+        session_id: str,
+        model: str,
+        capabilities: Capabilities,
+        log: Callable[[events.ServerEvent], None],
+    ) -> None:
+        self.session_id = session_id
+        self.model = model
+        self.capabilities = capabilities
+        self._log = log
+
+    def emit(self, *happened: events.ServerEvent) -> None:
+        for event in self.rendered(happened):
+            self._log(event)
+
+    def error(self, error: StaylineError, command: Command | None = None) -> None:
+        self.emit(events.Error(error=error.to_info(command and command.event_id)))
+
+    def rendered(self, happened: Iterable[events.ServerEvent]) -> Iterable[events.ServerEvent]:
+        return happened
+
+    @abstractmethod
+    def initial_settings(self) -> Settings: ...
+
+    @abstractmethod
+    def session(self, settings: Settings) -> object:
+        """The session as its client sees it."""
+
+    @abstractmethod
+    def updated(self, settings: Settings) -> events.ServerEvent: ...
+
+    def opened(self, settings: Settings) -> events.ServerEvent:
+        """The log's first event, which tells the gateway that a worker has the session."""
+        return self.updated(settings)
+
+    def wants_transcripts(self, settings: Settings) -> bool:
+        return True
+
+    def response_failed(self, error: StaylineError) -> None:
+        """Comes before the `response.done` that holds the same error."""
+        self.error(error)

@@ -1,0 +1,117 @@
+"""OpenAI's GA dialect. Its clients validate events, and some stop for good at an unknown value."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import asdict
+
+from stayline import AudioFormat, Settings, StaylineError, TurnDetection, events
+from stayline.events.ga import FORMATS
+from workers.dialects.commands import Command
+from workers.dialects.dialect import Dialect
+
+_UNKNOWN_HERE = (
+    events.ResponseSpeak,
+    events.ResponseListen,
+    events.PlaybackAcknowledged,
+    events.TurnEvent,
+)
+_REASONS = {
+    "turn_detected": "turn_detected",
+    "client_cancelled": "client_cancelled",
+    "output_audio_buffer_clear": "client_cancelled",
+    "max_output_tokens": "max_output_tokens",
+}
+_CODES = {
+    "response_not_active": "response_cancel_not_active",
+    "response_already_active": "conversation_already_has_active_response",
+    "input_audio_buffer_empty": "input_audio_buffer_commit_empty",
+    "item_exists": "item_create_duplicate_item_id",
+}
+_NOT_FOUND_CODES: dict[type, str] = {
+    events.ItemCreate: "item_create_invalid_previous_item_id",
+    events.ItemRetrieve: "item_retrieve_invalid_item_id",
+    events.ItemDelete: "item_delete_invalid_item_id",
+    events.ItemTruncate: "item_truncate_invalid_item_id",
+}
+
+
+class _SessionUpdated(events.ServerEvent, tag="session.updated", kw_only=True):
+    session: object
+
+
+class _ConversationCreated(events.ServerEvent, tag="conversation.created", kw_only=True):
+    conversation: dict[str, str]
+
+
+class Ga(Dialect):
+    supersedes = False
+    # In base64 it stays under the 1 MiB that the `websockets` library accepts by default.
+    largest_delta = 2**19
+
+    def initial_settings(self) -> Settings:
+        return Settings(
+            modalities=self.capabilities.output_modalities,
+            input_format=FORMATS["audio/pcm"],
+            output_format=FORMATS["audio/pcm"],
+            turn_detection=TurnDetection(),
+        )
+
+    def session(self, settings: Settings) -> object:
+        output = {"format": _format(settings.output_format)}
+        return {
+            "type": "realtime",
+            "object": "realtime.session",
+            "id": self.session_id,
+            "model": self.model,
+            "output_modalities": ["audio" if "audio" in settings.modalities else "text"],
+            "instructions": settings.instructions,
+            "tools": [{"type": "function", **asdict(tool)} for tool in settings.tools],
+            "tool_choice": settings.tool_choice,
+            "max_output_tokens": settings.max_output_tokens or "inf",
+            "metadata": settings.metadata,
+            "audio": {
+                "input": {
+                    "format": _format(settings.input_format),
+                    "transcription": settings.transcription,
+                    "turn_detection": events.TurnDetectionConfig.of(settings.turn_detection),
+                },
+                "output": output | ({"voice": settings.voice} if settings.voice else {}),
+            },
+        }
+
+    def updated(self, settings: Settings) -> events.ServerEvent:
+        return _SessionUpdated(session=self.session(settings))
+
+    def opened(self, settings: Settings) -> events.ServerEvent:
+        # Clients would take a `session.updated` for the answer to their own first update.
+        conversation = {"id": f"conv_{self.session_id}", "object": "realtime.conversation"}
+        return _ConversationCreated(conversation=conversation)
+
+    def wants_transcripts(self, settings: Settings) -> bool:
+        return settings.transcription is not None
+
+    def response_failed(self, error: StaylineError) -> None:
+        """An `error` as well would cost Pipecat the whole call."""
+
+    def error(self, error: StaylineError, command: Command | None = None) -> None:
+        code, message = _CODES.get(error.code, error.code), error.message
+        if code == "item_not_found" and command is not None:
+            code = _NOT_FOUND_CODES.get(type(command.event), code)
+        elif code == "response_cancel_not_active":
+            # LiveKit knows it by these words.
+            message = f"Cancellation failed: {message}"
+        super().error(StaylineError(code, message, retryable=error.retryable), command)
+
+    def rendered(self, happened: Iterable[events.ServerEvent]) -> Iterator[events.ServerEvent]:
+        for event in happened:
+            if isinstance(event, events.ResponseDone) and (why := event.response.status_details):
+                why.reason = _REASONS.get(why.reason or "")
+            elif isinstance(event, events.OutputCleared):
+                event.response_id = event.response_id or ""
+            if not isinstance(event, _UNKNOWN_HERE):
+                yield event
+
+
+def _format(format: AudioFormat) -> object:
+    (name,) = (name for name, known in FORMATS.items() if known.encoding == format.encoding)
+    return {"type": name} | ({"rate": format.sample_rate} if name == "audio/pcm" else {})

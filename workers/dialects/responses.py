@@ -1,0 +1,161 @@
+"""The events of a response and the form of an item, which both dialects share."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypedDict
+
+from stayline import Audio, Item, ItemStatus, Modality, StaylineError, Usage, events
+from workers.dialogue.state import OpenResponse
+
+Events = Iterator[events.ServerEvent]
+
+
+class Ending(NamedTuple):
+    status: Literal["completed", "cancelled", "failed", "incomplete"]
+    reason: str | None = None
+    error: StaylineError | None = None
+
+
+class Scope(TypedDict):
+    response_id: str
+    item_id: str
+    output_index: int
+    content_index: int
+
+
+def scope(response: OpenResponse, modality: Modality) -> Scope:
+    return {
+        "response_id": response.id,
+        "item_id": response.item_id,
+        "output_index": response.message_index,
+        "content_index": response.contents.index(modality),
+    }
+
+
+def item_info(item: Item) -> events.ItemInfo:
+    info = events.ItemInfo(id=item.id, object="realtime.item", type="message", status=item.status)
+    if item.call is not None:
+        info.type, info.call_id = "function_call", item.call.call_id
+        info.name, info.arguments = item.call.name, item.call.arguments
+    elif item.role == "tool":
+        info.type, info.call_id, info.output = "function_call_output", item.call_id, item.text
+    else:
+        kind = f"{'output' if item.role == 'assistant' else 'input'}_{item.modality}"
+        words = (
+            {"text": item.text} if item.modality == "text" else {"transcript": item.text or None}
+        )
+        info.role, info.content = item.role, [events.ItemPart(type=kind, **words)]
+    return info
+
+
+def created(response: OpenResponse) -> events.ResponseCreated:
+    return events.ResponseCreated(response_id=response.id, response=_info(response))
+
+
+def message_added(response: OpenResponse, previous_id: str | None) -> Events:
+    item = _message(response, "in_progress", [])
+    yield events.OutputItemAdded(
+        response_id=response.id, output_index=response.message_index, item=item
+    )
+    yield events.ItemAdded(item=item, previous_item_id=previous_id)
+
+
+def audio_deltas(response: OpenResponse, audio: Audio, seconds_before: float, size: int) -> Events:
+    for start in range(0, len(audio.data), size):
+        data = audio.data[start : start + size]
+        seconds = seconds_before + audio.format.seconds(start + len(data))
+        yield events.AudioDelta(
+            format=audio.format.encoding,
+            sample_rate_hz=audio.format.sample_rate,
+            metadata=events.DeltaMetadata(audio_duration_ms=round(seconds * 1000)),
+            delta=data,
+            **scope(response, "audio"),
+        )
+
+
+def called(response: OpenResponse, item: Item, previous_id: str | None) -> Events:
+    """A call is sent whole, so that a takeover never finds half of one."""
+    call, done, begun = item.call, item_info(item), item_info(item)
+    assert call is not None
+    begun.status, begun.arguments = "in_progress", ""
+    index = len(response.calls) - (not response.contents)
+    yield events.OutputItemAdded(response_id=response.id, output_index=index, item=begun)
+    yield events.ItemAdded(item=begun, previous_item_id=previous_id)
+    yield events.ArgumentsDelta(
+        response_id=response.id,
+        item_id=item.id,
+        output_index=index,
+        call_id=call.call_id,
+        delta=call.arguments,
+    )
+    yield events.ArgumentsDone(
+        response_id=response.id,
+        item_id=item.id,
+        output_index=index,
+        call_id=call.call_id,
+        name=call.name,
+        arguments=call.arguments,
+    )
+    yield events.ItemDone(item=done)
+    yield events.OutputItemDone(response_id=response.id, output_index=index, item=done)
+
+
+def closing(response: OpenResponse, ending: Ending) -> Events:
+    info, content = _info(response), []
+    info.status, info.usage = ending.status, _usage(response.usage)
+    info.output = [item_info(item) for item in response.calls]
+    for modality in response.contents:
+        part = scope(response, modality)
+        if modality == "audio":
+            yield events.AudioDone(**part)
+            yield events.TranscriptDone(transcript=response.transcript, **part)
+            words = {"transcript": response.transcript}
+        else:
+            yield events.TextDone(text=response.text, **part)
+            words = {"text": response.text}
+        yield events.PartDone(part=events.ItemPart(type=modality, **words), **part)
+        content.append(events.ItemPart(type=f"output_{modality}", **words))
+    completed = ending.status == "completed"
+    if content:
+        item = _message(response, "completed" if completed else "incomplete", content)
+        info.output.insert(index := response.message_index, item)
+        yield events.OutputItemDone(response_id=response.id, output_index=index, item=item)
+        yield events.ItemDone(item=item)
+    if not completed:
+        error = ending.error.to_info() if ending.error else None
+        info.status_details = events.StatusDetails(
+            type=ending.status, reason=ending.reason, error=error
+        )
+    yield events.ResponseDone(response_id=response.id, response=info)
+
+
+def _info(response: OpenResponse) -> events.ResponseInfo:
+    return events.ResponseInfo(
+        id=response.id,
+        object="realtime.response",
+        status="in_progress",
+        output=[],
+        metadata=response.metadata,
+    )
+
+
+def _message(
+    response: OpenResponse, status: ItemStatus, content: list[events.ItemPart]
+) -> events.ItemInfo:
+    return events.ItemInfo(
+        id=response.item_id,
+        object="realtime.item",
+        type="message",
+        role="assistant",
+        status=status,
+        content=content,
+    )
+
+
+def _usage(usage: Usage) -> events.UsageInfo:
+    return events.UsageInfo(
+        total_tokens=usage.input_tokens + usage.output_tokens,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        input_token_details=events.TokenDetails(text_tokens=usage.input_tokens, audio_tokens=0),
+        output_token_details=events.TokenDetails(text_tokens=usage.output_tokens, audio_tokens=0),
+    )

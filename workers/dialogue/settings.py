@@ -1,0 +1,177 @@
+"""Checks the settings that a client asks for, and puts them in the runtime's terms."""
+
+import re
+from collections.abc import Collection, Sequence
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import asdict, replace
+
+from stayline import (
+    Audio,
+    AudioFormat,
+    Capabilities,
+    Encoding,
+    Modality,
+    Settings,
+    StaylineError,
+    Tool,
+    Transcription,
+    TurnDetection,
+    events,
+)
+from workers.dialogue import g711
+
+_ENCODINGS: dict[str, Encoding] = {
+    "pcm16": "pcm16",
+    "pcm_s16le": "pcm16",
+    "s16le": "pcm16",
+    "pcm_f32le": "pcm_f32le",
+    "g711_ulaw": "g711_ulaw",
+    "g711_alaw": "g711_alaw",
+}
+_INPUT_RATES = range(8_000, 192_001)
+_OUTPUT_RATES = range(8_000, 48_001)
+_TOOL_BYTES = 256 * 1024
+_SCHEMA_DEPTH = 64
+
+
+def updated(current: Settings, asked: events.SessionConfig, capabilities: Capabilities) -> Settings:
+    audio = asked.audio or events.AudioConfig()
+    input_rate = _rate(audio.input, asked.sample_rate_hz)
+    given: dict[str, object] = {
+        "voice": asked.voice,
+        "temperature": asked.temperature,
+        "metadata": asked.metadata,
+        "auto_response": asked.extra_body.auto_response if asked.extra_body else None,
+        "input_format": _format(
+            current.input_format, asked.input_audio_format, input_rate, _INPUT_RATES
+        ),
+        "output_format": _format(
+            current.output_format, asked.output_audio_format, _rate(audio.output), _OUTPUT_RATES
+        ),
+    }
+    changes = _without_nulls(given)
+    if (detection := asked.turn_detection) is not UNSET:
+        changes["turn_detection"] = detection and _turn_detection(current, detection)
+    if (wish := asked.input_audio_transcription) is not UNSET:
+        changes["transcription"] = wish and Transcription(**asdict(wish))
+    return replace(steered(current, asked, capabilities), **changes)
+
+
+def steered(
+    current: Settings,
+    asked: events.SessionConfig | events.ResponseConfig,
+    capabilities: Capabilities,
+) -> Settings:
+    """With the changes that a single response may make too."""
+    changes = _without_nulls({"instructions": asked.instructions})
+    if asked.modalities is not None:
+        changes["modalities"] = _modalities(asked.modalities, capabilities)
+    if asked.tools is not None:
+        changes["tools"] = _tools(asked.tools)
+    if isinstance(choice := asked.tool_choice, events.NamedTool):
+        changes |= {"tool_choice": "required", "required_tool": choice.name}
+    elif choice is not None:
+        changes |= {"tool_choice": choice, "required_tool": None}
+    if (limit := asked.max_output_tokens) is not None:
+        changes["max_output_tokens"] = None if limit == "inf" else limit
+    result = replace(current, **changes)
+    if result.required_tool not in (None, *(tool.name for tool in result.tools)):
+        raise StaylineError(
+            "invalid_tool", f"tool_choice names {result.required_tool!r}, which is not in tools"
+        )
+    return result
+
+
+def violated(locked: Collection[str], current: Settings, wanted: Settings) -> list[str]:
+    return [name for name in locked if getattr(wanted, name) != getattr(current, name)]
+
+
+def lock_error(names: Sequence[str]) -> StaylineError:
+    return StaylineError("setting_locked", f"The client secret locks the {' and '.join(names)}")
+
+
+def _without_nulls(fields: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _turn_detection(current: Settings, asked: events.TurnDetectionConfig) -> TurnDetection:
+    changes = _without_nulls(asdict(asked) | {"type": None})
+    return replace(current.turn_detection or TurnDetection(), **changes)
+
+
+def _modalities(asked: Sequence[str], capabilities: Capabilities) -> tuple[Modality, ...]:
+    """Those asked for that the model can give."""
+    for name in asked:
+        if name not in ("audio", "text"):
+            raise StaylineError(
+                "unsupported_modality", f"Unknown modality {name!r}: use 'audio' or 'text'"
+            )
+    if chosen := tuple(name for name in capabilities.output_modalities if name in asked):
+        return chosen
+    offered = " or ".join(map(repr, capabilities.output_modalities))
+    raise StaylineError("unsupported_modality", f"For this model, modalities must hold {offered}")
+
+
+def _tools(asked: Sequence[events.ToolConfig]) -> tuple[Tool, ...]:
+    for tool in asked:
+        if tool.type != "function":
+            raise StaylineError("invalid_tool", f"A tool's type is 'function', not {tool.type!r}")
+        if not re.fullmatch(r"\S+", tool.name):
+            raise StaylineError(
+                "invalid_tool", f"A tool needs a name without spaces: {tool.name!r}"
+            )
+        if _is_too_deep(tool.parameters):
+            raise StaylineError(
+                "invalid_tool", f"The parameters of {tool.name!r} nest over {_SCHEMA_DEPTH} deep"
+            )
+    if len(msgspec.json.encode(asked)) > _TOOL_BYTES:
+        raise StaylineError("invalid_tool", "The tools may be at most 256 KiB of JSON in all")
+    return tuple(
+        Tool(name=tool.name, description=tool.description or "", parameters=tool.parameters or {})
+        for tool in asked
+    )
+
+
+def _is_too_deep(value: object, depth: int = 0) -> bool:
+    """What only just decodes here might not encode in a commit, further down the stack."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > _SCHEMA_DEPTH or any(_is_too_deep(one, depth + 1) for one in inner)
+
+
+def appended_audio(event: events.InputAppend, settings: Settings) -> Audio:
+    """An append may name its own format, in place of the session's."""
+    format = settings.input_format
+    if event.format is not None or event.sample_rate_hz is not None:
+        format = _format(format, event.format, event.sample_rate_hz, _INPUT_RATES)
+    return whole_samples(event.audio, format)
+
+
+def whole_samples(data: bytes, format: AudioFormat) -> Audio:
+    if len(data) % format.sample_width:
+        raise StaylineError(
+            "bad_audio",
+            f"The audio is {len(data)} bytes, which is not a whole number of "
+            f"{format.sample_width}-byte {format.encoding} samples",
+        )
+    return Audio(data, format)
+
+
+def _rate(stream: events.StreamConfig | None, fallback: int | None = None) -> int | None:
+    return fallback if stream is None or stream.sample_rate_hz is None else stream.sample_rate_hz
+
+
+def _format(current: AudioFormat, name: str | None, rate: int | None, rates: range) -> AudioFormat:
+    if name is not None and name not in _ENCODINGS:
+        raise StaylineError(
+            "unsupported_audio_format",
+            f"Unknown audio format {name!r}: use pcm16, pcm_f32le, g711_ulaw or g711_alaw",
+        )
+    if rate is not None and rate not in rates:
+        raise StaylineError(
+            "unsupported_audio_format",
+            f"The sample rate must be from {rates[0]} to {rates[-1]} Hz, not {rate}",
+        )
+    usual_rate = 8_000 if name in g711.LAWS else current.sample_rate
+    return AudioFormat(_ENCODINGS[name] if name else current.encoding, rate or usual_rate)

@@ -1,0 +1,98 @@
+"""Ends the caller's turns: at its own commit, or where its speech stops."""
+
+from collections.abc import Sequence
+
+from stayline import Audio, Item, TurnDetection, events
+from workers.dialects.dialect import Dialect
+from workers.dialogue.conversation import Conversation
+from workers.dialogue.editing import Editing
+from workers.dialogue.hearing import Hearing
+from workers.dialogue.speaking import Speaking
+from workers.dialogue.state import State, new_id
+
+WINDOW_MS = 32
+"""A detector scores each window from 0 to 1."""
+
+_SHORTEST_SPEECH_MS = 96
+# Speech that has begun goes on at a lower score, so that a soft syllable does not end it.
+_HYSTERESIS = 0.15
+# Audio in which no speech was found is kept this long, in case the client commits it anyway.
+_QUIET_SECONDS_KEPT = 15
+
+
+class TurnTaking:
+    def __init__(
+        self,
+        state: State,
+        conversation: Conversation,
+        hearing: Hearing,
+        speaking: Speaking,
+        editing: Editing,
+        dialect: Dialect,
+    ) -> None:
+        self.deciding = True
+        """Off while a takeover replays appends at which the last worker decided nothing."""
+        self._state = state
+        self._turn = state.turn
+        self._conversation = conversation
+        self._hearing = hearing
+        self._speaking = speaking
+        self._editing = editing
+        self._dialect = dialect
+
+    @property
+    def detection(self) -> TurnDetection | None:
+        handled = self._dialect.capabilities.handles_overlap
+        return None if handled else self._state.settings.turn_detection
+
+    def commit(self, *, respond: bool, patiently: bool = False) -> None:
+        """With `patiently`, its response waits for a running one instead of replacing it."""
+        turn, taken = self._turn, self._conversation.entry(self._turn.speech or "")
+        item = Item(id=(not taken and turn.speech) or new_id("item"), role="user", modality="audio")
+        made_way = self._hearing.commit(item)
+        previous = self._conversation.id_before(item.id)
+        self._dialect.emit(events.InputCommitted(item_id=item.id, previous_item_id=previous))
+        self._editing.announce(item, made_way)
+        if turn.response is None:
+            self._conversation.drop_old_speech()
+        if respond and not self._dialect.capabilities.proactive:
+            turn.wants_answer, turn.answer_waits = (
+                item.id,
+                patiently or not self._dialect.supersedes,
+            )
+
+    def hear(self, audio: Audio, scores: Sequence[float], detection: TurnDetection) -> None:
+        """Take a short piece of audio, with the scores of the windows that it completes."""
+        turn = self._turn
+        if self.deciding and turn.speech and not self._hearing.has_room_for(audio):
+            self._stop(detection)
+        self._hearing.append(audio)
+        for score in scores:
+            # The run counts towards whichever change comes next: speech, or else silence.
+            if turn.speech:
+                goes_on = score >= max(detection.threshold - _HYSTERESIS, detection.threshold / 2)
+                turn.run_ms = 0 if goes_on else turn.run_ms + WINDOW_MS
+            else:
+                turn.run_ms = turn.run_ms + WINDOW_MS if score > detection.threshold else 0
+            if self.deciding and not turn.speech and turn.run_ms >= _SHORTEST_SPEECH_MS:
+                self._start(detection, audio)
+            elif self.deciding and turn.speech and turn.run_ms > detection.silence_duration_ms:
+                return self._stop(detection)
+        if not turn.speech and turn.buffer_seconds > _QUIET_SECONDS_KEPT + 1:
+            self._hearing.keep_last(_QUIET_SECONDS_KEPT)
+
+    def _start(self, detection: TurnDetection, piece: Audio) -> None:
+        turn = self._turn
+        self._hearing.keep_last(piece.seconds + (turn.run_ms + detection.prefix_padding_ms) / 1000)
+        turn.speech, turn.run_ms = new_id("item"), 0
+        start_ms = round((turn.heard_seconds - turn.buffer_seconds) * 1000)
+        self._dialect.emit(events.SpeechStarted(item_id=turn.speech, audio_start_ms=start_ms))
+        if detection.interrupt_response:
+            turn.wants_answer = None
+            self._speaking.cancel("turn_detected")
+
+    def _stop(self, detection: TurnDetection) -> None:
+        turn = self._turn
+        end_ms = round(turn.heard_seconds * 1000)
+        self._dialect.emit(events.SpeechStopped(item_id=turn.speech or "", audio_end_ms=end_ms))
+        self.commit(respond=detection.create_response, patiently=not detection.interrupt_response)

@@ -1,1 +1,0 @@
-"""The duplex dialect: how its commands are read and its events are written."""
