@@ -44,6 +44,9 @@ class ShardKeys:
         self.fleet = f"{self._base}:fleet"
         self.present = f"{self._base}:present"
         self.holdings = f"{self._base}:holdings"
+        self.tenancies = f"{self._base}:tenancies"
+        self.opens = f"{self._base}:opens"
+        self.mints = f"{self._base}:mints"
         self.of_fleet = [self.shard, self.processes, self.fleet, self.present]
 
     def lease(self, session_id: str) -> str:
@@ -73,6 +76,9 @@ class ShardKeys:
     def acks(self, order_id: str) -> str:
         return f"{self._base}:acks:{order_id}"
 
+    def secret(self, digest: str) -> str:
+        return f"{self._base}:secret:{digest}"
+
     def presence(self, process_id: str) -> str:
         """A channel, not a key."""
         return f"{self._base}:presence:{process_id}"
@@ -97,4 +103,6 @@ class ShardKeys:
             self.bell(route.model),
             self.feed(route.gateway),
             self.feed(route.worker),
+            self.tenancies,
+            self.opens,
         ]

@@ -37,12 +37,23 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     queue: float = 5
     takeover: float = 30
     close: float = 10
+    max_length: float | None = 4 * 3600
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             seconds = getattr(self, name)
-            if not (name == "idle_ttl" and seconds is None) and not 0 < seconds < math.inf:
+            if (
+                not (name in ("idle_ttl", "max_length") and seconds is None)
+                and not 0 < seconds < math.inf
+            ):
                 raise ValueError(f"{name} must be a positive number of seconds, not {seconds}")
+
+
+class Quota(Struct, frozen=True):
+    """What a tenant may have, over all gateways."""
+
+    max_sessions: int | None = None
+    opens_per_minute: int | None = None
 
 
 class Lease(Struct, frozen=True, kw_only=True):

@@ -52,6 +52,13 @@ class Answer(Message, kw_only=True):
     ack: str
 
 
+class Mint(Message, kw_only=True):
+    tenant: str
+    grant: str
+    lifetime_ms: int
+    per_minute: int
+
+
 # Control calls: each is about one session, and may be repeated after a lost reply.
 
 
@@ -71,6 +78,9 @@ class Open(ControlCall, kw_only=True):
     queue_timeout_ms: int
     takeover_timeout_ms: int
     close_timeout_ms: int
+    max_length_ms: int | None = None
+    max_sessions: int | None = None
+    opens_per_minute: int | None = None
 
 
 class Claim(ControlCall, kw_only=True):
@@ -202,6 +212,7 @@ class Reply(Message, kw_only=True):
     holdings: list[str] = []
     sessions: list[str] = []
     wait_ms: int | None = None
+    expires_at: int = 0
     orders: list[str] = []
     offer: ShardOffer | None = None
     layout: Layout | None = None

@@ -2,6 +2,7 @@
 
 import random
 import re
+import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -17,16 +18,18 @@ from broker.group_commit import GroupCommit
 from broker.hold import Home
 from broker.holdings import Holdings
 from broker.keys import ShardKeys, new_process_id, new_session_id
-from broker.lease import Route, Timeouts, digest, milliseconds, new_token
+from broker.lease import Quota, Route, Timeouts, digest, milliseconds, new_token
 from broker.link import Link
 from broker.liveness import Liveness
 from broker.model_queue import ModelQueue
 from broker.orders import Orders
 from broker.reaper import Reaper
+from broker.refusals import error_for
 from broker.store import Store
 from stayline import StaylineError, __version__
 
 _DEFAULT_TIMEOUTS = Timeouts()
+_NO_QUOTA = Quota()
 
 
 class Broker:
@@ -93,10 +96,13 @@ class Broker:
         timeouts: Timeouts = _DEFAULT_TIMEOUTS,
         queue_limit: int = 1024,
         tenant: str = "default",
+        quota: Quota = _NO_QUOTA,
         dialect: str = "duplex",
     ) -> Attachment:
         """Create a session and queue it for a worker, which answers its first command."""
-        session_id, token = new_session_id(random.randrange(len(self._homes))), new_token()
+        # One script can count only within one shard, so a tenant with a quota keeps to one.
+        draw = random.getrandbits(32) if quota == _NO_QUOTA else zlib.crc32(tenant.encode())
+        session_id, token = new_session_id(draw % len(self._homes)), new_token()
         with self.holdings.acquiring(session_id, opening=True) as owner:
             call = messages.Open(
                 session=session_id,
@@ -111,6 +117,9 @@ class Broker:
                 queue_timeout_ms=milliseconds(timeouts.queue),
                 takeover_timeout_ms=milliseconds(timeouts.takeover),
                 close_timeout_ms=milliseconds(timeouts.close),
+                max_length_ms=milliseconds(timeouts.max_length) if timeouts.max_length else None,
+                max_sessions=quota.max_sessions,
+                opens_per_minute=quota.opens_per_minute,
             )
             lease = await self.store.call(call, Route(model))
             attachment = Attachment(self._home(session_id), lease, 0, token)
@@ -118,13 +127,21 @@ class Broker:
             return attachment
 
     async def resume(
-        self, session_id: str, token: str, cursor: int, *, generation: int | None = None
+        self,
+        session_id: str,
+        token: str,
+        cursor: int,
+        *,
+        tenant: str = "default",
+        generation: int | None = None,
     ) -> Attachment:
         """Take a session's socket end, to read on from `cursor`. It needs no worker.
 
         A session that has just ended can be resumed too, but only to replay its events.
         """
         current = await self.store.lease(session_id)
+        if current.tenant != tenant:
+            raise error_for(messages.Reply(outcome="unknown_session"))
         next_token = new_token()
         with self.holdings.acquiring(session_id) as owner:
             call = messages.Resume(

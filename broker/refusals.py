@@ -15,7 +15,19 @@ _ERRORS = {
 }
 
 
+class RateLimited(StaylineError):
+    def __init__(self, seconds: float) -> None:
+        message = f"This tenant is at its limit for one minute: try again in {seconds:.0f} s"
+        super().__init__("rate_limit_exceeded", message, retryable=True)
+        self.seconds = seconds
+
+
 def error_for(reply: Reply) -> StaylineError:
+    if reply.outcome == "too_often":
+        return RateLimited((reply.wait_ms or 0) / 1000)
+    if reply.outcome == "too_many":
+        message = "This tenant has as many sessions as it may have at once"
+        return StaylineError("concurrency_limit_exceeded", message, retryable=True)
     if reply.outcome == "ended" and reply.lease is not None:
         return StaylineError("session_closed", f"The session has ended: {reply.lease.reason}")
     if reply.outcome == "queue_full":

@@ -6,23 +6,26 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import msgspec
 import structlog
-from aiohttp import WSCloseCode, WSMsgType
+from aiohttp import WSCloseCode, WSMsgType, web
 
 from broker import Loss
+from gateway.greeting import greeting
 from gateway.handshake import Admission
 from gateway.inbound import Inbound
-from gateway.metrics import OPENS
+from gateway.metrics import OPENS, SOCKETS
 from gateway.outbox import Outbox
 from gateway.receipts import Receipts
 from gateway.settings import GatewaySettings
-from gateway.socket import Socket, error_event, render
+from gateway.socket import Socket, error_event
 from stayline import StaylineError, events
 
 _LAST_EVENTS_TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 1.0
 _LEAVE_TIMEOUT = 3.0
+_HANG_UP_POLL = 0.25
+# No code at all, a normal close, and a browser's tab closing.
+_HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
 
 
 class Connection:
@@ -38,12 +41,15 @@ class Connection:
             attachment,
             self._outbox,
             self._receipts,
-            settings.backpressure_timeout,
+            settings,
             self._spawn,
         )
         self._scope = anyio.CancelScope()
         self._tasks = anyio.create_task_group()
         self._last_event = ""
+        self._news = asyncio.Event()
+        self._running = self._sent_away = self._hung_up = False
+        self._speaks_ga = attachment.lease.dialect == "ga"
         self._log = structlog.get_logger().bind(
             session=attachment.session_id, generation=attachment.fence.number
         )
@@ -59,33 +65,52 @@ class Connection:
 
     def send_away(self) -> None:
         """Ask the client to resume elsewhere. What it sends until it hears that is still stored."""
+        self._sent_away = True
         self._outbox.say_goodbye(WSCloseCode.SERVICE_RESTART)
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _CLOSE_TIMEOUT)
 
-    async def run(self) -> None:
+    async def run(self, request: web.Request) -> None:
+        """Raises if the socket has yet to be upgraded, and the session never begins."""
         self._attachment.listen(self._deliver, self._on_loss)
         try:
-            with self._scope:
+            if not self._socket.prepared:
+                await self._upgrade(request)
+            with self._scope, SOCKETS.track_inprogress():
                 async with self._tasks as tasks:
+                    self._running = True
                     tasks.start_soon(self._read)
                     tasks.start_soon(self._ping)
                     with suppress(ConnectionError):
                         await self._outbox.run()
                     self._scope.cancel()
         finally:
-            loss = self._attachment.loss
+            loss, self._running = self._attachment.loss, False
             await self._leave()
-            await self._say_goodbye(loss)
+            if self._socket.prepared:
+                await self._say_goodbye(loss)
+
+    async def _upgrade(self, request: web.Request) -> None:
+        attachment = self._attachment
+        while attachment.lease.session is None:
+            if attachment.loss is not None:
+                raise _never_opened(attachment.loss, attachment.lease.model)
+            if request.transport is None:
+                raise ConnectionResetError
+            with anyio.move_on_after(_HANG_UP_POLL):
+                await self._news.wait()
+            self._news.clear()
+        await self._socket.prepare(request)
 
     def _spawn(self, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if not self._scope.cancel_called:
+        if self._running and not self._scope.cancel_called:
             self._tasks.start_soon(chore)
 
     async def _read(self) -> None:
         if self._admission.first_event is not None:
             self._inbound.handle(self._admission.first_event)
         with suppress(ConnectionError):
-            await self._inbound.run()
+            code = await self._inbound.run()
+            self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self._sent_away
         self._scope.cancel()
 
     async def _ping(self) -> None:
@@ -100,34 +125,19 @@ class Connection:
     def _deliver(self, first: int, entries: list[str]) -> None:
         self._outbox.add_logged(entries)
         self._last_event = entries[-1]
+        self._news.set()
 
     def _greeting(self) -> bytes | None:
-        attachment, lease = self._attachment, self._attachment.lease
-        if lease.session is None:
-            return None
-        session = msgspec.json.decode(lease.session, type=events.SessionInfo)
-        if self._admission.resumed_from is None:
-            OPENS.labels("ok").inc()
-            self._log.info("session opened", model=lease.model)
-            return render(
-                events.SessionCreated(
-                    session=session,
-                    resume_token=attachment.resume_token,
-                    attachment_generation=attachment.fence.number,
-                )
-            )
-        self._log.info("session resumed")
-        return render(
-            events.SessionResumed(
-                session_id=lease.id,
-                session=session,
-                resume_token=attachment.resume_token,
-                attachment_generation=attachment.fence.number,
-                last_received_client_event_seq=lease.client_seq,
-            )
-        )
+        resumed = self._admission.resumed_from is not None
+        if (event := greeting(self._attachment, resumed=resumed)) is not None:
+            if not resumed:
+                OPENS.labels("ok").inc()
+            model = self._attachment.lease.model
+            self._log.info("session resumed" if resumed else "session opened", model=model)
+        return event
 
     def _on_loss(self, loss: Loss) -> None:
+        self._news.set()
         if loss.kind == "ended":
             self._outbox.finish()
             self._scope.deadline = anyio.current_time() + _LAST_EVENTS_TIMEOUT
@@ -140,7 +150,9 @@ class Connection:
             with anyio.move_on_after(_LEAVE_TIMEOUT, shield=True), suppress(StaylineError):
                 if attachment.loss is not None:
                     return
-                if self._outbox.greeted or self._admission.resumed_from is not None:
+                if self._hung_up:
+                    await attachment.end("client_close")
+                elif self._outbox.greeted or self._admission.resumed_from is not None:
                     await attachment.flush()
                     await attachment.let_go()
                     self._log.info("socket detached")
@@ -152,26 +164,32 @@ class Connection:
 
     async def _say_goodbye(self, loss: Loss | None) -> None:
         session_id, goodbye = self._attachment.session_id, self._socket.goodbye
-        if loss is None or loss.kind == "dropped":
+        if self._hung_up:
+            await goodbye(WSCloseCode.OK, "client_close")
+        elif loss is None or loss.kind == "dropped":
             await goodbye(WSCloseCode.SERVICE_RESTART, "resume")
         elif loss.kind == "replaced":
             generation = self._attachment.fence.number
             event = events.SessionReplaced(session_id=session_id, attachment_generation=generation)
             await goodbye(WSCloseCode.OK, "session_replaced", event)
         elif not self._outbox.greeted:
-            error = _never_opened(loss.reason, self._attachment.lease.model)
-            OPENS.labels(error.code).inc()
+            error = _never_opened(loss, self._attachment.lease.model)
             await goodbye(WSCloseCode.TRY_AGAIN_LATER, error.code, error_event(error))
         elif loss.reason == "state_lost" and '"event_id":"evt_end"' not in self._last_event:
             # A log that has lost entries cannot be trusted to carry the news.
             closed = events.SessionClosed(session_id=session_id, reason=loss.reason)
-            await goodbye(WSCloseCode.OK, loss.reason, closed)
+            lost = error_event(StaylineError(loss.reason, "Redis has lost the session"))
+            await goodbye(WSCloseCode.OK, loss.reason, lost if self._speaks_ga else closed)
         else:
             await goodbye(WSCloseCode.OK, loss.reason)
 
 
-def _never_opened(reason: str, model: str) -> StaylineError:
-    if reason == "resource_exhausted":
+def _never_opened(loss: Loss, model: str) -> StaylineError:
+    if loss.reason == "resource_exhausted":
         message = f"No worker of the model {model!r} was there with a free slot in time"
-        return StaylineError(reason, message, retryable=True)
-    return StaylineError("session_closed", f"The session ended before it began: {reason}")
+        error = StaylineError(loss.reason, message, retryable=True)
+    else:
+        message = f"The session ended before it began: {loss.reason}"
+        error = StaylineError("session_closed", message, retryable=loss.kind != "ended")
+    OPENS.labels(error.code).inc()
+    return error

@@ -1,19 +1,24 @@
-"""A socket's first message, which opens a session or resumes one."""
+"""How a socket gets its session: from its request, or from its first message."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 import anyio
+import msgspec
 from aiohttp import WSMsgType
 
-from broker import Attachment, Broker
+from broker import Attachment, Broker, Quota
+from gateway.access import Access, Caller
 from gateway.envelope import Envelope, Rejected, peek
 from gateway.metrics import OPENS, RESUMES
 from gateway.settings import GatewaySettings
 from gateway.socket import Socket, binary_frame, error_event
 from stayline import StaylineError, events
+from stayline.events.ga import SessionOpen
 
-_DEFAULT_SETTINGS = '{"type":"session.update","session":{}}'
+_PLAIN_OPENING = SessionOpen(session=events.SessionConfig())
+_MOST_BAD_FIRST_MESSAGES = 16
 
 
 class Admission(NamedTuple):
@@ -24,39 +29,118 @@ class Admission(NamedTuple):
 
 
 class Refused(Exception):
-    """The socket gets no session, and is told so with this event."""
+    """An upgraded socket gets no session, and is told so with this event."""
 
     def __init__(self, code: str, event: events.ServerEvent) -> None:
         self.code = code
         self.event = event
 
 
-async def admit(
-    socket: Socket, broker: Broker, settings: GatewaySettings, model: str | None
-) -> Admission | None:
-    """Returns `None` if the client leaves first."""
-    with anyio.move_on_after(settings.handshake_timeout) as waiting:
-        first = await _first_event(socket)
-    if waiting.cancelled_caught:
-        message = f"No event came within {settings.handshake_timeout:g} s of connecting"
-        raise _refusal(StaylineError("config_timeout", message))
-    if first is None:
+class Handshake:
+    def __init__(
+        self, broker: Broker, access: Access, settings: GatewaySettings, caller: Caller
+    ) -> None:
+        self._broker = broker
+        self._access = access
+        self._settings = settings
+        self._caller = caller
+
+    async def open(self, asked: str | None, dialect: str, *, configured: bool = False) -> Admission:
+        """The worker's answer to its first command opens a session. Unless the client is about to
+        have `configured` it, that command is ours."""
+        caller, settings = self._caller, self._settings
+        try:
+            attachment = await self._broker.open(
+                await self._access.model_for(caller, asked),
+                timeouts=settings.timeouts,
+                queue_limit=settings.queue_limit,
+                tenant=caller.tenant,
+                quota=Quota(caller.rights.max_sessions, caller.rights.opens_per_minute),
+                dialect=dialect,
+            )
+        except StaylineError as error:
+            OPENS.labels(error.code).inc()
+            raise
+        if caller.grant is not None or not configured:
+            opening = caller.grant.opening if caller.grant else _PLAIN_OPENING
+            attachment.append(msgspec.json.encode(opening).decode())
+        return Admission(attachment, None)
+
+    async def resume(self, request: events.SessionResume) -> Admission:
+        cursor = request.last_received_server_event_seq
+        try:
+            attachment = await self._broker.resume(
+                request.session_id,
+                request.resume_token,
+                cursor,
+                tenant=self._caller.tenant,
+                generation=request.attachment_generation,
+            )
+        except StaylineError as error:
+            if error.code == "unknown_session":
+                error = StaylineError("session_resume_expired", error.message)
+            RESUMES.labels(error.code).inc()
+            raise error from None
+        RESUMES.labels("ok").inc()
+        return Admission(attachment, cursor)
+
+    async def by_first_message(self, socket: Socket, model: str | None) -> Admission | None:
+        """The duplex dialect's way. Returns `None` if the client leaves first."""
+        timeout, event_id = self._settings.handshake_timeout, None
+        try:
+            with anyio.move_on_after(timeout) as waiting:
+                first = await _first_event(socket)
+            if waiting.cancelled_caught:
+                message = f"No event came within {timeout:g} s of connecting"
+                raise StaylineError("config_timeout", message)
+            if first is None:
+                return None
+            text, envelope = first
+            event_id = envelope.event_id
+            if envelope.type == "session.resume":
+                return await self._resume_by_message(text)
+            configured = envelope.type == "session.update" and envelope.client_event_seq in (
+                None,
+                1,
+            )
+            admission = await self.open(model or _model_in(text), "duplex", configured=configured)
+        except StaylineError as error:
+            raise Refused(error.code, error_event(error, event_id)) from None
+        return admission._replace(first_event=text)
+
+    async def _resume_by_message(self, text: str) -> Admission:
+        try:
+            request = events.decode_client_event(text)
+            assert isinstance(request, events.SessionResume)
+        except StaylineError as error:
+            raise _malformed_resume(error.message) from None
+        try:
+            return await self.resume(request)
+        except StaylineError as error:
+            if error.code != "journal_gap":
+                raise
+            event = events.ResyncRequired(session_id=request.session_id, reason=error.code)
+            raise Refused(error.code, event) from None
+
+
+def resume_in(query: Mapping[str, str]) -> events.SessionResume | None:
+    if "resume_token" not in query and "last_received_server_event_seq" not in query:
         return None
-    text, envelope = first
-    if envelope.type == "session.resume":
-        return await _resume(broker, text)
     try:
-        attachment = await _open(broker, settings, model or _model_in(text))
-    except StaylineError as error:
-        OPENS.labels(error.code).inc()
-        raise _refusal(error) from None
-    # The worker's answer to an update is what opens the session, so one has to reach it.
-    if envelope.type != "session.update" or envelope.client_event_seq not in (None, 1):
-        attachment.append(_DEFAULT_SETTINGS)
-    return Admission(attachment, None, text)
+        return msgspec.convert(
+            {**query, "type": "session.resume"}, events.SessionResume, strict=False
+        )
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _malformed_resume(str(error)) from None
+
+
+def _malformed_resume(cause: str) -> StaylineError:
+    RESUMES.labels("invalid_session_resume").inc()
+    return StaylineError("invalid_session_resume", cause)
 
 
 async def _first_event(socket: Socket) -> tuple[str, Envelope] | None:
+    strays = 0
     async for message in socket:
         if message.type is WSMsgType.PING:
             await socket.pong(message.data)
@@ -70,6 +154,8 @@ async def _first_event(socket: Socket) -> tuple[str, Envelope] | None:
                 if (number := rejected.envelope.client_event_seq) is not None:
                     return message.data, Envelope("", number)
                 await socket.send_event(error_event(rejected.error, rejected.envelope.event_id))
+        if (strays := strays + 1) > _MOST_BAD_FIRST_MESSAGES:
+            raise StaylineError("bad_event", "Too many messages came without a valid event")
     return None
 
 
@@ -78,49 +164,3 @@ def _model_in(text: str) -> str | None:
         if isinstance(event := events.decode_client_event(text), events.SessionUpdate):
             return event.session.model
     return None
-
-
-async def _open(broker: Broker, settings: GatewaySettings, asked: str | None) -> Attachment:
-    for model in filter(None, (asked, settings.default_model)):
-        try:
-            return await broker.open(
-                model, timeouts=settings.timeouts, queue_limit=settings.queue_limit
-            )
-        except StaylineError as error:
-            if error.code != "model_not_found":
-                raise
-    wanted = asked or settings.default_model
-    problem = f"No worker has served the model {wanted!r}" if wanted else "No model was named"
-    served = ", ".join(await broker.store.models()) or "none yet"
-    raise StaylineError("model_not_found", f"{problem}. Models: {served}")
-
-
-async def _resume(broker: Broker, text: str) -> Admission:
-    try:
-        request = events.decode_client_event(text)
-        assert isinstance(request, events.SessionResume)
-    except StaylineError as error:
-        RESUMES.labels("invalid_session_resume").inc()
-        raise _refusal(StaylineError("invalid_session_resume", error.message)) from None
-    cursor = request.last_received_server_event_seq
-    try:
-        attachment = await broker.resume(
-            request.session_id,
-            request.resume_token,
-            cursor,
-            generation=request.attachment_generation,
-        )
-    except StaylineError as error:
-        RESUMES.labels(error.code).inc()
-        if error.code == "journal_gap":
-            event = events.ResyncRequired(session_id=request.session_id, reason=error.code)
-            raise Refused(error.code, event) from None
-        if error.code == "unknown_session":
-            error = StaylineError("session_resume_expired", error.message)
-        raise _refusal(error, request.event_id) from None
-    RESUMES.labels("ok").inc()
-    return Admission(attachment, cursor)
-
-
-def _refusal(error: StaylineError, event_id: str | None = None) -> Refused:
-    return Refused(error.code, error_event(error, event_id))

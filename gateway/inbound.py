@@ -12,7 +12,9 @@ from broker.log_reader import Spawn
 from gateway.envelope import Envelope, InputNumbers, Rejected, peek
 from gateway.metrics import EVENTS_RECEIVED
 from gateway.outbox import Outbox
+from gateway.pace import Pace
 from gateway.receipts import Receipts
+from gateway.settings import GatewaySettings
 from gateway.socket import Socket, binary_frame, error_event
 from stayline import StaylineError, events
 
@@ -26,6 +28,7 @@ _ACTIVITIES: dict[str, Activity] = {
     "playback.ack": "playback_ack",
     "audio.playback_ack": "playback_ack",
 }
+_WHILE_OPEN = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG)
 _STALL_TICK = 0.5
 
 
@@ -36,7 +39,7 @@ class Inbound:
         attachment: Attachment,
         outbox: Outbox,
         receipts: Receipts,
-        backpressure_timeout: float,
+        settings: GatewaySettings,
         spawn: Spawn,
     ) -> None:
         self._spawn = spawn
@@ -46,7 +49,8 @@ class Inbound:
         self._attachment = attachment
         self._outbox = outbox
         self._receipts = receipts
-        self._backpressure_timeout = backpressure_timeout
+        self._backpressure_timeout = settings.backpressure_timeout
+        self._pace = Pace(settings.max_event_rate, lambda error: outbox.reply(error_event(error)))
         self._numbers = InputNumbers(attachment.lease.client_seq)
         self._stored = attachment.lease.client_seq
         self._old_token_holds = attachment.lease.generation > 1
@@ -56,9 +60,9 @@ class Inbound:
     def numbered(self) -> bool:
         return self._stored > 0
 
-    async def run(self) -> None:
-        """Returns when the socket has closed."""
-        async for message in self._socket:
+    async def run(self) -> int | None:
+        """Returns when the socket has closed: with the client's code, if it sent a close."""
+        while (message := await self._socket.receive()).type in _WHILE_OPEN:
             if message.type is WSMsgType.TEXT:
                 self.handle(message.data)
             elif message.type is WSMsgType.PONG:
@@ -71,6 +75,10 @@ class Inbound:
                 await self._stall()
             if self._outbox.full:
                 await self._outbox.wait_for_room()
+            if await self._pace.take(len(message.data)):
+                # Its pongs are waiting behind its events.
+                self._receipts.heard()
+        return message.data if message.type is WSMsgType.CLOSE else None
 
     def handle(self, text: str) -> None:
         EVENTS_RECEIVED.inc()

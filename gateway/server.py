@@ -1,18 +1,23 @@
 """The gateway's public routes."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
-import msgspec
 from aiohttp import WSCloseCode, web
+from aiohttp.typedefs import Handler
 from anyio.abc import TaskGroup
 
 from broker import Broker
 from broker.fleet import Ack, Order, State
+from gateway.access import Access, Caller, offered_protocols
 from gateway.connection import Connection
+from gateway.door import Door
 from gateway.drain import Drain
-from gateway.handshake import Refused, admit
-from gateway.metrics import SOCKETS
+from gateway.handshake import Admission, Handshake, Refused, resume_in
+from gateway.keys import Keys
+from gateway.refusals import refusing
+from gateway.rest import Rest
 from gateway.settings import GatewaySettings
 from gateway.socket import Socket
 from stayline import StaylineError
@@ -20,15 +25,28 @@ from stayline import StaylineError
 _YES = frozenset({"1", "true", "yes", "on"})
 _NO = frozenset({"0", "false", "no", "off"})
 
+_Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
+
 
 class Gateway:
     """Its tasks run in the group that it is given."""
 
     healthy = True
 
-    def __init__(self, broker: Broker, settings: GatewaySettings, tasks: TaskGroup) -> None:
-        self.app = web.Application()
-        self.app.router.add_get("/v1/realtime", self._realtime)
+    def __init__(
+        self, broker: Broker, settings: GatewaySettings, tasks: TaskGroup, keys: Keys | None = None
+    ) -> None:
+        self.door = Door(settings.max_unauthenticated, settings.handshake_timeout)
+        self._access = Access(broker.store, settings, keys)
+        rest = Rest(broker.store, self._access, settings.handshake_timeout)
+        self.app = web.Application(middlewares=[refusing])
+        self.app.add_routes(
+            [
+                web.get("/v1/realtime", self._guarded(self._realtime), allow_head=False),
+                web.get("/v1/models", self._guarded(rest.models)),
+                web.post("/v1/realtime/client_secrets", self._guarded(rest.client_secret)),
+            ]
+        )
         self._broker = broker
         self._settings = settings
         self._tasks = tasks
@@ -36,6 +54,8 @@ class Gateway:
         self._drain = Drain(self._sockets)
         self.drained = self._drain.done
         broker.orders.obey = self._obey
+        if keys is not None:
+            tasks.start_soon(keys.watch)
 
     @property
     def state(self) -> State:
@@ -54,53 +74,69 @@ class Gateway:
         self.drain()
         return Ack(ok=True, detail=await self._drain.report())
 
-    async def _realtime(self, request: web.Request) -> web.StreamResponse:
-        query, socket = request.query, Socket()
+    def _guarded(self, route: _Route) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            caller = await self._access.identify(request)
+            self.door.admit(request)
+            return await route(request, caller)
+
+        return handle
+
+    async def _realtime(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        socket, transport = Socket(offered_protocols(request)), request.transport
         if not socket.can_prepare(request):
-            return _bad_request("not_a_websocket", "/v1/realtime is a WebSocket endpoint")
-        if query.get("duplex") not in _YES and query.get("autostart") not in _NO:
-            return _bad_request(
-                "unsupported_dialect", "This gateway speaks the duplex dialect: add ?duplex=1"
-            )
+            raise StaylineError("not_a_websocket", "/v1/realtime is a WebSocket endpoint")
         if self._drain.begun:
-            return _draining()
-        transport = request.transport
+            raise _draining()
         try:
             with anyio.CancelScope() as scope, suppress(ConnectionError):
                 self._sockets[scope] = None
-                await socket.prepare(request)
-                await self._serve(socket, query.get("model"), scope)
+                if (admission := await self._admit(request, socket, caller)) is not None:
+                    connection = Connection(socket, admission, self._settings)
+                    self._sockets[scope] = connection
+                    await connection.run(request)
         finally:
             self._sockets[scope] = None
-            if socket.prepared:
-                await socket.goodbye(WSCloseCode.SERVICE_RESTART, "resume")
+            await socket.goodbye(WSCloseCode.SERVICE_RESTART, "resume")
             # Closing politely would keep the socket for as long as its peer does not read.
             if transport is not None and transport.get_write_buffer_size():
                 transport.abort()
             del self._sockets[scope]
+        if not socket.prepared:
+            raise _draining()
         return socket
 
-    async def _serve(self, socket: Socket, model: str | None, scope: anyio.CancelScope) -> None:
+    async def _admit(
+        self, request: web.Request, socket: Socket, caller: Caller
+    ) -> Admission | None:
+        """Only the duplex dialect is upgraded before it has a session. Some GA clients would meet
+        an upgrade and a close by trying again for ever."""
+        query = request.query
+        handshake = Handshake(self._broker, self._access, self._settings, caller)
+        if (resume := resume_in(query)) is not None:
+            return await handshake.resume(resume)
+        if query.get("duplex") not in _YES and query.get("autostart") not in _NO:
+            _check_is_ga(request)
+            return await handshake.open(query.get("model"), "ga")
+        await socket.prepare(request)
         try:
-            admission = await admit(socket, self._broker, self._settings, model)
+            return await handshake.by_first_message(socket, query.get("model"))
         except Refused as refused:
-            return await socket.goodbye(WSCloseCode.POLICY_VIOLATION, refused.code, refused.event)
-        if admission is not None:
-            self._sockets[scope] = connection = Connection(socket, admission, self._settings)
-            with SOCKETS.track_inprogress():
-                await connection.run()
+            await socket.goodbye(WSCloseCode.POLICY_VIOLATION, refused.code, refused.event)
+            return None
 
 
-def _bad_request(code: str, message: str) -> web.Response:
-    return web.json_response(_error_body(StaylineError(code, message)), status=400)
+def _check_is_ga(request: web.Request) -> None:
+    marks = [request.headers.get("OpenAI-Beta", ""), *offered_protocols(request)]
+    if any("realtime=v1" in mark or mark == "openai-beta.realtime-v1" for mark in marks):
+        raise StaylineError(
+            "unsupported_dialect", "The beta Realtime API is not supported: leave out OpenAI-Beta"
+        )
+    if request.query.get("intent") == "transcription":
+        raise StaylineError("unsupported_dialect", "Transcription sessions are not supported")
 
 
-def _draining() -> web.Response:
-    error = StaylineError(
+def _draining() -> StaylineError:
+    return StaylineError(
         "gateway_draining", "This gateway is draining: try another", retryable=True
     )
-    return web.json_response(_error_body(error), status=503, headers={"Retry-After": "1"})
-
-
-def _error_body(error: StaylineError) -> object:
-    return {"error": msgspec.to_builtins(error.to_info())}

@@ -13,3 +13,8 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     ping_interval: float = 5
     backpressure_timeout: float = 30
     handshake_timeout: float = 10
+    max_unauthenticated: int = 4096
+    max_event_rate: int = 1000
+    allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] | None = ()
+    """Beside loopback, and only without keys. `None` allows any host."""

@@ -30,11 +30,17 @@ def binary_frame() -> StaylineError:
 
 
 class Socket(web.WebSocketResponse):
-    def __init__(self) -> None:
+    def __init__(self, offered_protocols: list[str]) -> None:
+        # A browser insists that one of its own be chosen. The shortest is not the one with a key.
+        protocols = sorted(offered_protocols, key=lambda name: (name != "realtime", len(name)))[:1]
         # Pongs are receipts, so they must reach us. Audio does not repay compression.
         # A client's close is answered only once its input is stored, or a resume could overtake it.
         super().__init__(
-            autoping=False, autoclose=False, compress=False, max_msg_size=_LARGEST_FRAME
+            protocols=protocols,
+            autoping=False,
+            autoclose=False,
+            compress=False,
+            max_msg_size=_LARGEST_FRAME,
         )
 
     async def send_event(self, event: events.ServerEvent) -> None:
@@ -54,6 +60,8 @@ class Socket(web.WebSocketResponse):
         self, code: int, reason: str, last_word: events.ServerEvent | None = None
     ) -> None:
         """Close in good order, if the peer cooperates soon."""
+        if not self.prepared:
+            return
         with anyio.move_on_after(_GOODBYE_TIMEOUT, shield=True), suppress(ConnectionError):
             if last_word is not None and not self.closed:
                 await self.send_event(last_word)

@@ -38,7 +38,7 @@ class StaylineError(Exception):
         return StaylineError(info.code, info.message, retryable=info.retryable)
 
     def to_info(self, event_id: str | None = None) -> ErrorInfo:
-        if self.code == "resource_exhausted":
+        if self.code in ("resource_exhausted", "rate_limit_exceeded", "concurrency_limit_exceeded"):
             kind = "rate_limit_error"
         elif self.retryable or self.code in ("engine_error", "internal_error", "state_lost"):
             kind = "server_error"

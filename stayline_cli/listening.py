@@ -1,36 +1,90 @@
 """Serves an HTTP application on a port."""
 
+import asyncio
+import logging
 import os
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import anyio
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
+from gateway.door import Door
 from stayline import StaylineError
 
 # When a gateway dies, all of its calls knock here at once.
 _BACKLOG = 4096
 _SHUTDOWN_TIMEOUT = 0.5
+_KEEPALIVE_TIMEOUT = 75
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """The error for a malformed request quotes it, credentials and all."""
+    strangers = (HttpProcessingError, web.RequestPayloadError)
+    return not (record.exc_info and isinstance(record.exc_info[1], strangers))
+
+
+_logger = logging.getLogger("stayline.http")
+_logger.addFilter(_is_our_fault)
 
 
 @asynccontextmanager
-async def listening(app: web.Application, host: str, port: int, flag: str) -> AsyncIterator[str]:
+async def listening(
+    app: web.Application,
+    host: str,
+    port: int,
+    flag: str,
+    *,
+    door: Door | None = None,
+    tls: ssl.SSLContext | None = None,
+) -> AsyncIterator[str]:
     """Gives HOST:PORT as it was bound. An error names the port's `flag`."""
     # No access log: a query can hold a credential.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_TIMEOUT)
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        logger=_logger,
+        shutdown_timeout=_SHUTDOWN_TIMEOUT,
+        keepalive_timeout=_KEEPALIVE_TIMEOUT,
+    )
     await runner.setup()
+    assert runner.server is not None
     try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
-        except (OSError, UnicodeError) as error:
-            code = getattr(error, "errno", None) or 0
-            cause = os.strerror(code) if code > 0 else "no such host"
-            raise StaylineError(
-                "cannot_listen", f"Cannot listen on {host}:{port} for {flag}: {cause}"
-            ) from None
-        bound_host, bound_port, *_ = runner.addresses[0]
+        server = await asyncio.get_running_loop().create_server(
+            door.guarding(runner.server) if door else runner.server,
+            host,
+            port,
+            backlog=_BACKLOG,
+            ssl=tls,
+            ssl_handshake_timeout=door.timeout if door and tls else None,
+        )
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code) if code > 0 else "no such host"
+        raise StaylineError(
+            "cannot_listen", f"Cannot listen on {host}:{port} for {flag}: {cause}"
+        ) from None
+    try:
+        bound_host, bound_port, *_ = server.sockets[0].getsockname()
         yield f"[{bound_host}]:{bound_port}" if ":" in bound_host else f"{bound_host}:{bound_port}"
     finally:
+        server.close()
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
+
+
+def tls_context(certificate: Path, key: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password, an encrypted key would be asked for at the terminal.
+        context.load_cert_chain(certificate, key, password=b"")
+    except OSError as error:
+        raise StaylineError(
+            "invalid_certificate",
+            f"{certificate} and {key or certificate} must be a PEM certificate and its "
+            f"unencrypted key: {getattr(error, 'reason', None) or error.strerror}",
+        ) from None
+    return context

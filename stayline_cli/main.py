@@ -11,6 +11,7 @@ from stayline_cli.commands.demo import demo
 from stayline_cli.commands.dev import dev
 from stayline_cli.commands.fleet import gateways, workers
 from stayline_cli.commands.gateway import gateway
+from stayline_cli.commands.keys import keys
 from stayline_cli.commands.sessions import sessions
 from stayline_cli.commands.talk import talk
 from stayline_cli.commands.worker import worker
@@ -20,7 +21,7 @@ _INTERRUPTED = 130
 
 
 @click.group(
-    commands=[demo, dev, talk, gateway, worker, sessions, workers, gateways, check_adapter],
+    commands=[demo, dev, talk, gateway, worker, sessions, workers, gateways, keys, check_adapter],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, message="%(prog)s %(version)s")

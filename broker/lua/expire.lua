@@ -22,6 +22,11 @@ local function deadline(since, timeout_ms, event_type, reason, retryable)
 end
 
 deadline(lease.closing_at, lease.close_timeout_ms, 'session.closed', lease.close_reason)
+-- A session's length counts from its opening, whether Redis was away meanwhile or not.
+if lease.max_length_ms and lease.opened_at + lease.max_length_ms < earliest.at then
+  earliest = {at = lease.opened_at + lease.max_length_ms,
+              event_type = 'session.expired', reason = 'session_expired'}
+end
 deadline(lease.detached_at, lease.disconnect_grace_ms,
          'session.expired', 'disconnect_grace_expired')
 deadline(lease.operations and now or lease.active_at, lease.idle_ttl_ms,

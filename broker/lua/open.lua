@@ -1,8 +1,8 @@
 #!lua
 -- Creates a lease, attached to the caller, and queues it for its model.
 -- Call:     Open. The session's id is the caller's own, which makes the call repeatable.
--- Outcomes: ok, model_not_found, queue_full
---@include call lease vacate
+-- Outcomes: ok, model_not_found, queue_full, too_many, too_often (with `wait_ms`)
+--@include call lease vacate window
 
 if lease.state then return with_lease('ok') end
 if redis.call('HEXISTS', keys.shard, 'model:' .. route.model) == 0 then
@@ -11,7 +11,16 @@ end
 if redis.call('ZCOUNT', keys.queue, 0, '+inf') >= call.queue_limit then
   return answer('queue_full')
 end
+local first, last = '[' .. call.tenant .. '/', '(' .. call.tenant .. '0'
+if call.max_sessions and redis.call('ZLEXCOUNT', keys.tenancies, first, last) >= call.max_sessions
+then
+  return answer('too_many')
+end
+local wait_ms = call.opens_per_minute
+    and count_or_wait(keys.opens, call.tenant, session, call.opens_per_minute)
+if wait_ms then return answer('too_often', {wait_ms = wait_ms}) end
 
+redis.call('ZADD', keys.tenancies, 0, call.tenant .. '/' .. session)
 save({
   id = session, model = route.model, tenant = call.tenant, dialect = call.dialect,
   generation = 1, gateway = call.gateway, gateway_owner = call.owner, token = call.token,
@@ -19,11 +28,12 @@ save({
   opened_at = now, queued_at = now, active_at = now, activity = 'attach',
   idle_ttl_ms = call.idle_ttl_ms or false, disconnect_grace_ms = call.disconnect_grace_ms,
   queue_timeout_ms = call.queue_timeout_ms, takeover_timeout_ms = call.takeover_timeout_ms,
-  close_timeout_ms = call.close_timeout_ms,
+  close_timeout_ms = call.close_timeout_ms, max_length_ms = call.max_length_ms or false,
   client_seq = 0, commands_head = 0, commands_bytes = 0, commands_applied = 0,
   commands_checkpointed = 0, events_head = 0, events_bytes = 0, events_acked = 0,
 })
 hold(call.gateway)
 enqueue()
-look_by(now + math.min(call.queue_timeout_ms, call.idle_ttl_ms or math.huge))
+look_by(now + math.min(call.queue_timeout_ms, call.idle_ttl_ms or math.huge,
+                       call.max_length_ms or math.huge))
 return with_lease('ok')

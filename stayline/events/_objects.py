@@ -2,11 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType, json
 from msgspec.structs import asdict
 
 from stayline._conversation import Capabilities, ItemStatus, ToolChoice, TurnDetection
-from stayline._errors import ErrorInfo
+from stayline._errors import ErrorInfo, StaylineError
+
+_TOOL_BYTES = 256 * 1024
+_SCHEMA_DEPTH = 64
 
 Name = Annotated[str, Meta(max_length=128)]
 Prose = Annotated[str, Meta(max_length=65_536)]
@@ -74,6 +77,26 @@ class Steering(WireObject, kw_only=True):
     tools: Annotated[list[ToolConfig], Meta(max_length=128)] | None = None
     tool_choice: ToolChoice | NamedTool | None = None
     max_output_tokens: TokenLimit | None = None
+
+    def check_tools(self) -> None:
+        for problem in filter(None, map(_problem_with, self.tools or ())):
+            raise StaylineError("invalid_tool", problem)
+        if len(json.encode(self.tools)) > _TOOL_BYTES:
+            raise StaylineError("invalid_tool", "The tools may be at most 256 KiB of JSON in all")
+
+
+def _problem_with(tool: ToolConfig) -> str | None:
+    if tool.type != "function":
+        return f"A tool's type must be 'function', not {tool.type!r}"
+    if _is_too_deep(tool.parameters):
+        return f"The parameters of {tool.name!r} are nested over {_SCHEMA_DEPTH} deep"
+    return None if tool.name else "A tool needs a name"
+
+
+def _is_too_deep(value: object, depth: int = 0) -> bool:
+    """What only just decodes might not encode again, further down some stack."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > _SCHEMA_DEPTH or any(_is_too_deep(one, depth + 1) for one in inner)
 
 
 class SessionConfig(Steering, kw_only=True):

@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from stayline._errors import StaylineError
 from stayline._sound import AudioFormat, Encoding
 from stayline.events import _from_client as ours
+from stayline.events._from_client import parse as parse
 from stayline.events._objects import (
     AudioConfig,
     Name,
@@ -150,7 +151,7 @@ _decoder = msgspec.json.Decoder(
 
 
 def decode_command(text: str) -> ours.ClientEvent:
-    match event := ours.parse(_decoder, text):
+    match event := parse(_decoder, text):
         case _SessionUpdate():
             return ours.SessionUpdate(event_id=event.event_id, session=event.session.as_ours())
         case _ResponseCreate():

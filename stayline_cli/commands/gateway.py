@@ -1,26 +1,34 @@
 """`stayline gateway`."""
 
-import ipaddress
+from pathlib import Path
 from typing import Any
 
 import anyio
 import click
 
 from broker import Timeouts, join
+from gateway.access import is_loopback
+from gateway.keys import Keys
 from gateway.server import Gateway
 from gateway.settings import GatewaySettings
 from stayline_cli.flags import COUNT, PORT, ModelName, Seconds, flag
-from stayline_cli.listening import listening
+from stayline_cli.listening import listening, tls_context
 from stayline_cli.server import Server, ServerFlags, server_flags
 
 _DEFAULTS = GatewaySettings()
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@flag("--host", default="127.0.0.1", help="Beyond loopback it needs --no-auth.")
+@flag("--host", default="127.0.0.1", help="Beyond loopback it needs --keys or --no-auth.")
 @flag("--port", type=PORT, default=8080, help="0 takes a free one.")
+@flag("--keys", "keys_file", type=_FILE, help="Tenants and their keys. Reloaded on change.")
 @flag("--no-auth", is_flag=True, help="Let whoever can reach the port open sessions.")
-@flag("--default-model", type=ModelName(), help="For clients that name no model.")
+@flag("--allow-origin", multiple=True, help="Without keys: a page's origin to serve. May repeat.")
+@flag("--allow-host", multiple=True, help="Without keys: a host name to answer to. May repeat.")
+@flag("--tls-cert", type=_FILE, help="Serve TLS with this PEM certificate chain.")
+@flag("--tls-key", type=_FILE, help="Its key, if that is in another file.")
+@flag("--default-model", type=ModelName(), help="For a missing or unknown model name.")
 @flag(
     "--idle-ttl",
     type=Seconds(or_never=True),
@@ -51,25 +59,49 @@ _DEFAULTS = GatewaySettings()
     default=_DEFAULTS.timeouts.takeover,
     help="How long a session that lost its worker waits for another.",
 )
+@flag(
+    "--max-session-length",
+    type=Seconds(or_never=True),
+    default=_DEFAULTS.timeouts.max_length,
+    help="End a session after this long, or `never`.",
+)
+@flag(
+    "--max-event-rate",
+    type=COUNT,
+    default=_DEFAULTS.max_event_rate,
+    help="Events a second from one socket, beyond a burst of 20 s of them.",
+)
 @server_flags(admin_port=9080)
 def gateway(
     host: str,
     port: int,
+    keys_file: Path | None,
     no_auth: bool,
+    allow_origin: tuple[str, ...],
+    allow_host: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
     default_model: str | None,
     idle_ttl: float | None,
     disconnect_grace: float,
     queue_timeout: float,
     queue_limit: int,
     takeover_timeout: float,
+    max_session_length: float | None,
+    max_event_rate: int,
     **common: Any,
 ) -> None:
     """Serve clients' WebSockets."""
-    if not no_auth and not _is_loopback(host):
+    if keys_file and no_auth:
+        raise click.UsageError("Pass either --keys or --no-auth.")
+    if not (keys_file or no_auth or is_loopback(host)):
         raise click.UsageError(
-            f"Anyone who can reach {host!r} could open sessions. "
-            "Put a proxy that authenticates in front, and pass --no-auth."
+            f"Anyone who can reach {host!r} could open sessions: pass --keys FILE, or --no-auth."
         )
+    if tls_key and not tls_cert:
+        raise click.UsageError("--tls-key needs --tls-cert.")
+    keys = Keys(keys_file) if keys_file else None
+    tls = tls_context(tls_cert, tls_key) if tls_cert else None
     server = Server(flags := ServerFlags(**common))
     settings = GatewaySettings(
         timeouts=Timeouts(
@@ -77,10 +109,17 @@ def gateway(
             disconnect_grace=disconnect_grace,
             queue=queue_timeout,
             takeover=takeover_timeout,
+            max_length=max_session_length,
         ),
         default_model=default_model,
         queue_limit=queue_limit,
         drain_timeout=flags.drain_timeout,
+        max_event_rate=max_event_rate,
+        allowed_origins=tuple(origin.rstrip("/").lower() for origin in allow_origin),
+        # Beyond loopback it has names that it cannot know, unless it is told them.
+        allowed_hosts=tuple(map(str.lower, allow_host))
+        if allow_host or is_loopback(host)
+        else None,
     )
 
     async def main() -> None:
@@ -89,15 +128,11 @@ def gateway(
             join(store, flags.name, liveness_timeout=flags.liveness_timeout) as broker,
             anyio.create_task_group() as tasks,
         ):
-            service = Gateway(broker, settings, tasks)
-            async with listening(service.app, host, port, "--port") as address:
-                await server.serve(service, broker, url=f"ws://{address}")
+            service = Gateway(broker, settings, tasks, keys)
+            async with listening(
+                service.app, host, port, "--port", door=service.door, tls=tls
+            ) as address:
+                await server.serve(service, broker, url=f"{'wss' if tls else 'ws'}://{address}")
+            tasks.cancel_scope.cancel()
 
     server.run(main)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -24,10 +24,13 @@ _HIGHEST_REPLY_RATE = 48_000
     default=["ws://127.0.0.1:8080"],
     help="A gateway. Repeat it to name others to resume on.",
 )
+@flag("--api-key", help="Better given as STAYLINE_API_KEY, which no process list shows.")
 @flag("--model", show_default="the gateway's")
 @flag("--out", type=click.Path(path_type=Path), default="reply.wav", help="Where the reply goes.")
 @asynchronous
-async def talk(recording: Path, urls: tuple[str, ...], model: str | None, out: Path) -> None:
+async def talk(
+    recording: Path, urls: tuple[str, ...], api_key: str | None, model: str | None, out: Path
+) -> None:
     """Say a recording to a model, and save its reply."""
     question = read_recording(recording)
     if out.exists() and out.samefile(recording):
@@ -36,7 +39,7 @@ async def talk(recording: Path, urls: tuple[str, ...], model: str | None, out: P
     with ProgressLine() as progress:
         turn = _Turn(question, progress)
         try:
-            await turn.hold(urls, model)
+            await turn.hold(urls, api_key, model)
         finally:
             # Half of a reply is worth keeping too.
             if turn.reply.data:
@@ -57,11 +60,13 @@ class _Turn:
     def reply(self) -> Audio:
         return Audio(bytes(self._received), self._format)
 
-    async def hold(self, urls: tuple[str, ...], model: str | None) -> None:
+    async def hold(self, urls: tuple[str, ...], api_key: str | None, model: str | None) -> None:
         self._progress.update("Connecting")
         sent = self._question.format
         async with (
-            connect(urls, model=model, input_format=sent, output_format=self._format) as call,
+            connect(
+                urls, api_key=api_key, model=model, input_format=sent, output_format=self._format
+            ) as call,
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(self._speak, call)

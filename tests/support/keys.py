@@ -12,7 +12,7 @@ async def stranded(client):
             pipeline.pttl(key)
         lives = await pipeline.execute()
     found = [key for key, life in zip(keys, lives, strict=True) if life == -1]
-    for index in ("*:deadlines", "*:holdings", "*:queue:*"):
+    for index in ("*:deadlines", "*:holdings", "*:tenancies", "*:queue:*"):
         found += [key async for key in client.scan_iter(index, count=5000)]
     return found
 

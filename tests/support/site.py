@@ -8,6 +8,7 @@ import aiohttp
 import anyio
 
 from broker import Timeouts, join, open_store
+from gateway.keys import Keys
 from gateway.server import Gateway
 from gateway.settings import GatewaySettings
 from stayline_cli.listening import listening
@@ -23,15 +24,17 @@ class Site(Wires):
         self._tasks = tasks
         self._started = 0
 
-    async def gateway(self, redis=None, **settings):
+    async def gateway(self, redis=None, keys=None, **settings):
         """Takes the fields of `GatewaySettings` and of `Timeouts`."""
         timeouts = {k: settings.pop(k) for k in Timeouts.__struct_fields__ if k in settings}
         chosen = GatewaySettings(timeouts=Timeouts(**timeouts), **settings)
 
         @asynccontextmanager
         async def serve(node, tasks):
-            node.service = Gateway(node.broker, chosen, tasks)
-            async with listening(node.service.app, "127.0.0.1", 0, "--port") as address:
+            node.service = Gateway(node.broker, chosen, tasks, keys and Keys(keys))
+            async with listening(
+                node.service.app, "127.0.0.1", 0, "", door=node.service.door
+            ) as address:
                 node.url = f"ws://{address}"
                 yield
 

@@ -156,7 +156,7 @@ async def test_a_snapshot_is_restored_or_falls_back(site, lose, successor, state
 
 
 async def test_an_hour_of_echo_without_a_commit_leaves_no_more_in_redis_than_a_minute(site):
-    worker, wire = await begin(site, Echo())
+    worker, wire = await begin(site, Echo(), max_event_rate=10**6)
     shard, frame, worst = site.store.shards[0], noise(1600), []
     await wire.send("session.update", session={"audio": EIGHT_KILOHERTZ})
     for _ in range(60):

@@ -1,9 +1,7 @@
 """Checks the settings that a client asks for, and puts them in the runtime's terms."""
 
-import re
 from collections.abc import Collection, Sequence
 
-import msgspec
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
@@ -32,8 +30,6 @@ _ENCODINGS: dict[str, Encoding] = {
 }
 _INPUT_RATES = range(8_000, 192_001)
 _OUTPUT_RATES = range(8_000, 48_001)
-_TOOL_BYTES = 256 * 1024
-_SCHEMA_DEPTH = 64
 
 
 def updated(current: Settings, asked: events.SessionConfig, capabilities: Capabilities) -> Settings:
@@ -69,7 +65,8 @@ def steered(
     if asked.modalities is not None:
         changes["modalities"] = _modalities(asked.modalities, capabilities)
     if asked.tools is not None:
-        changes["tools"] = _tools(asked.tools)
+        asked.check_tools()
+        changes["tools"] = tuple(map(_tool, asked.tools))
     if isinstance(choice := asked.tool_choice, events.NamedTool):
         changes |= {"tool_choice": "required", "required_tool": choice.name}
     elif choice is not None:
@@ -114,30 +111,9 @@ def _modalities(asked: Sequence[str], capabilities: Capabilities) -> tuple[Modal
     raise StaylineError("unsupported_modality", f"For this model, modalities must hold {offered}")
 
 
-def _tools(asked: Sequence[events.ToolConfig]) -> tuple[Tool, ...]:
-    for tool in asked:
-        if tool.type != "function":
-            raise StaylineError("invalid_tool", f"A tool's type is 'function', not {tool.type!r}")
-        if not re.fullmatch(r"\S+", tool.name):
-            raise StaylineError(
-                "invalid_tool", f"A tool needs a name without spaces: {tool.name!r}"
-            )
-        if _is_too_deep(tool.parameters):
-            raise StaylineError(
-                "invalid_tool", f"The parameters of {tool.name!r} nest over {_SCHEMA_DEPTH} deep"
-            )
-    if len(msgspec.json.encode(asked)) > _TOOL_BYTES:
-        raise StaylineError("invalid_tool", "The tools may be at most 256 KiB of JSON in all")
-    return tuple(
-        Tool(name=tool.name, description=tool.description or "", parameters=tool.parameters or {})
-        for tool in asked
-    )
-
-
-def _is_too_deep(value: object, depth: int = 0) -> bool:
-    """What only just decodes here might not encode in a commit, further down the stack."""
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth > _SCHEMA_DEPTH or any(_is_too_deep(one, depth + 1) for one in inner)
+def _tool(asked: events.ToolConfig) -> Tool:
+    description, parameters = asked.description or "", asked.parameters or {}
+    return Tool(name=asked.name, description=description, parameters=parameters)
 
 
 def appended_audio(event: events.InputAppend, settings: Settings) -> Audio:

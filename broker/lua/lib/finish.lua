@@ -1,15 +1,26 @@
 --@include log
 
+local function closing_event(event_type, reason, retryable)
+  -- A GA client knows no event for an end, unless it has itself sent `session.close`.
+  if lease.dialect == 'ga' and not lease.closing_at then
+    return {type = 'error', event_id = 'evt_end', error = {
+      type = event_type == 'session.expired' and 'invalid_request_error' or 'server_error',
+      code = reason, message = 'The session has ended: ' .. reason, retryable = retryable,
+    }}
+  end
+  return {
+    type = event_type, event_id = 'evt_end', session_id = session,
+    reason = reason, retryable = retryable,
+  }
+end
+
 -- Ends the session: its last events, both fences, and an expiry on whatever is left of it.
 local function finish(event_type, reason, retryable)
   local last_events = {}
   for event in (redis.call('HGET', keys.checkpoint, 'closing_events') or ''):gmatch('[^\n]+') do
     table.insert(last_events, event)
   end
-  table.insert(last_events, cjson.encode({
-    type = event_type, event_id = 'evt_end', session_id = session,
-    reason = reason, retryable = retryable,
-  }))
+  table.insert(last_events, cjson.encode(closing_event(event_type, reason, retryable)))
   -- Their numbers could not be known when they were stored.
   local head = tonumber(lease.events_head)
   for index, event in ipairs(last_events) do
@@ -29,6 +40,7 @@ local function finish(event_type, reason, retryable)
   })
   redis.call('ZREM', keys.deadlines, session)
   redis.call('ZREM', keys.queue, session)
+  redis.call('ZREM', keys.tenancies, lease.tenant .. '/' .. session)
   redis.call('UNLINK', keys.commands, keys.checkpoint)
   redis.call('PEXPIRE', keys.lease, lease.disconnect_grace_ms)
   redis.call('PEXPIRE', keys.events, lease.disconnect_grace_ms)

@@ -1,0 +1,15 @@
+#!lua
+-- Stores a client secret under its digest until it expires.
+-- Keys:     the secret, recent mints
+-- Call:     Mint
+-- Outcomes: ok (with `expires_at`), too_often (with `wait_ms`)
+--@include call window
+
+local secret, mints = unpack(KEYS)
+
+if redis.call('EXISTS', secret) == 0 then
+  local wait_ms = count_or_wait(mints, call.tenant, secret:sub(-16), call.per_minute)
+  if wait_ms then return answer('too_often', {wait_ms = wait_ms}) end
+  redis.call('SET', secret, call.grant, 'PXAT', string.format('%d', now + call.lifetime_ms))
+end
+return answer('ok', {expires_at = redis.call('PEXPIRETIME', secret)})

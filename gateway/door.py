@@ -1,0 +1,58 @@
+"""Bounds the connections that have yet to show a credential, in number and in time."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiohttp import web
+
+_TOO_SLOW = b"HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
+_CROWDED = (
+    b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\n"
+    b"Connection: close\r\nContent-Length: 0\r\n\r\n"
+)
+
+
+class Door:
+    """When it is full the oldest goes, or a few silent strangers could lock every caller out."""
+
+    def __init__(self, most_waiting: int, timeout: float) -> None:
+        self.timeout = timeout
+        self._most_waiting = most_waiting
+        self._waiting: dict[asyncio.Transport, asyncio.TimerHandle] = {}
+
+    def guarding(self, server: Callable[[], asyncio.Protocol]) -> Callable[[], asyncio.Protocol]:
+        return lambda: _Knock(self._arrive, server)
+
+    def admit(self, request: web.Request) -> None:
+        if request.transport is not None and (timer := self._waiting.pop(request.transport, None)):
+            timer.cancel()
+
+    def _arrive(self, transport: asyncio.Transport) -> None:
+        if len(self._waiting) >= self._most_waiting:
+            self._turn_away(next(iter(self._waiting)), _CROWDED)
+        self._waiting[transport] = asyncio.get_running_loop().call_later(
+            self.timeout, self._turn_away, transport, _TOO_SLOW
+        )
+
+    def _turn_away(self, transport: asyncio.Transport, last_words: bytes) -> None:
+        self._waiting.pop(transport).cancel()
+        if not transport.is_closing():
+            transport.write(last_words)
+            if transport.get_write_buffer_size():
+                transport.abort()
+            transport.close()
+
+
+class _Knock(asyncio.Protocol):
+    """Sees a connection arrive, and steps aside for the HTTP server's own protocol."""
+
+    def __init__(
+        self, arrive: Callable[[asyncio.Transport], None], server: Callable[[], asyncio.Protocol]
+    ) -> None:
+        self._arrive = arrive
+        self._server = server
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._arrive(transport)
+        transport.set_protocol(protocol := self._server())
+        protocol.connection_made(transport)

@@ -1,0 +1,38 @@
+"""Holds one socket to its share of the gateway. Nothing is dropped: the sender is made to wait."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from stayline import StaylineError
+
+# Enough for a long recording that is sent all at once.
+_BURST_SECONDS = 20
+_BYTES_PER_EVENT = 4096
+_EVENTS_PER_TURN = 16
+
+
+class Pace:
+    def __init__(self, events_per_second: int, warn: Callable[[StaylineError], None]) -> None:
+        self._rate = events_per_second
+        self._warn = warn
+        self._paid_until = 0.0
+        self._warned = False
+        self._since_pause = 0.0
+
+    async def take(self, size: int) -> bool:
+        """A large event counts as several. Returns whether the sender had to wait."""
+        cost, now = max(size / _BYTES_PER_EVENT, 1), time.monotonic()
+        self._warned &= self._paid_until > now
+        self._paid_until = max(self._paid_until, now) + cost / self._rate
+        self._since_pause += cost
+        if self._since_pause < _EVENTS_PER_TURN:
+            return False
+        self._since_pause, wait = 0, self._paid_until - now - _BURST_SECONDS
+        if wait > 0 and not self._warned:
+            self._warned = True
+            message = f"Slow down: this socket is now read at {self._rate} events a second"
+            self._warn(StaylineError("rate_limit_exceeded", message, retryable=True))
+        # Even with no wait: what is already buffered would be read without a turn for others.
+        await asyncio.sleep(max(wait, 0))
+        return wait > 0
