@@ -1,17 +1,21 @@
 """The keys file: each tenant's key digests, models and limits."""
 
 import asyncio
+import fcntl
 import os
 import secrets
 import shutil
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import structlog
 import tomlkit
 from msgspec import Meta, Struct
+from tomlkit.items import InlineTable
 
 from broker.lease import digest
 from stayline import StaylineError
@@ -71,12 +75,35 @@ class Keys:
 
 def add_key(path: Path, tenant: str) -> str:
     """Returns a new key. The rest of the file, comments included, stays as it was."""
+    with _locked(path):
+        return _add_key(path, tenant)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Or of two keys made at once, one would be lost. The lock is the folder's, since the file
+    is replaced."""
+    try:
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+    except OSError as error:
+        raise _error(path, error.strerror) from None
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
+
+
+def _add_key(path: Path, tenant: str) -> str:
     text, key = _read(path) if path.exists() else "", f"sk-stayline-{secrets.token_urlsafe(32)}"
     _parse(text, path)
     document = tomlkit.parse(text)
-    tenants = document.setdefault("tenants", tomlkit.table(is_super_table=True))
-    if tenant not in tenants:
-        tenants[tenant] = {}
+    if isinstance(document.get("tenants"), InlineTable):
+        document["tenants"].setdefault(tenant, {})
+    elif tenant not in document.get("tenants", {}):
+        # As text, since tomlkit may put a new table ahead of dotted keys, and so capture them.
+        document = tomlkit.parse(f"{text}\n[tenants.{tomlkit.key(tenant).as_string()}]\n".lstrip())
+    tenants: Any = document["tenants"]
     tenants[tenant].setdefault("keys", tomlkit.array().multiline(True)).append(key_digest(key))
     _parse(text := tomlkit.dumps(document), path)
     _replace(path.resolve(), text)

@@ -3,7 +3,7 @@ import pytest
 from broker import open_store
 from stayline_cli.local.redis import own_redis
 from stayline_cli.local.stack import local_stack
-from tests.support.keys import check_nothing_is_stranded
+from tests.support.keys import check_ga_events, check_nothing_is_stranded
 from tests.support.proxy import proxied
 from tests.support.site import open_site
 
@@ -20,6 +20,7 @@ async def redis():
         yield server
         if server.process.running:
             await check_nothing_is_stranded(server.url)
+            await check_ga_events(server.url)
 
 
 @pytest.fixture

@@ -72,6 +72,7 @@ class CommandLoop:
                     # Left undecided, it is asked again by the next worker.
                     if not self._stopping:
                         self.dialogue.decide(question, respond=respond)
+                        self.responder.stop_if_ended()
                 elif turn.closing and turn.response is None:
                     return turn.closing
                 elif self.takes_snapshots and self._state_has_moved():
@@ -125,6 +126,7 @@ class CommandLoop:
         # A response may have ended meanwhile, and left input that comes before this command.
         if self._inbox and self.dialogue.question() is None and not self.responder.has_returned:
             self._snapshot_due |= self.recorder.apply(self._inbox.take(), scored)
+            self.responder.stop_if_ended()
 
     def _state_has_moved(self) -> bool:
         response = self.dialogue.state.turn.response
@@ -136,5 +138,5 @@ class CommandLoop:
         response = self.dialogue.state.turn.response
         self.dialogue.interrupt_early(number, event)
         if self.dialogue.state.turn.response is not response:
-            self.responder.follow()
+            self.responder.stop_if_ended()
             self._inbox.wake()

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -31,6 +31,7 @@ class Request:
     """One call of `respond`. It is only reserved until the one before it has wound down."""
 
     response: OpenResponse
+    history: Sequence[Item]
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
     submitted: bool = False
     returned: bool = False
@@ -61,14 +62,19 @@ class Responder:
         self.ends_after_snapshot = False
         """A `response.done` must be committed with the state that the response left."""
 
+    def stop_if_ended(self) -> None:
+        """Call it after each change to the dialogue, before any await lets a stale chunk out."""
+        request = self._current
+        if request is not None and request.response is not self._dialogue.state.turn.response:
+            self._interrupt(request)
+
     def follow(self) -> None:
-        """Stop and start requests to match the dialogue. Call it after each change there."""
+        """Pass new input on, and start a request for a new response."""
         self._input_changed.set()
         response = self._dialogue.state.turn.response
-        if self._current is not None and self._current.response is not response:
-            self._interrupt(self._current)
         if self._current is None and response is not None and not self._halted:
-            self._current = request = Request(response)
+            history = self._dialogue.conversation.before(response.item_id)
+            self._current = request = Request(response, history)
             self.unfinished[request] = task = asyncio.create_task(self._run(request))
             task.add_done_callback(lambda _: self.unfinished.pop(request))
             # A proactive response lasts as long as the caller talks, so it is no sign of work.
@@ -132,9 +138,7 @@ class Responder:
             outcome = failure(error, step)
             if not isinstance(outcome, StaylineError):
                 outcome = StaylineError("engine_error", "The model cancelled its own response")
-        if self._current is request and self._dialogue.state.turn.response is not request.response:
-            self._release(request)
-        elif self._current is request:
+        if self._current is request:
             request.returned, request.error = True, outcome
             if not self.ends_after_snapshot:
                 self.conclude()
@@ -163,8 +167,9 @@ class Responder:
                 if self._current is request:
                     self._dialogue.speaking.add(request.response, chunk)
                     if self._dialogue.state.turn.response is not request.response:
-                        self._wake_commands()
-                        return
+                        # It has reached the limit of a response's words.
+                        self._release(request)
+                        return self._wake_commands()
                     await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
         except StopAsyncIteration:
             self._steps.note_output()
@@ -181,7 +186,7 @@ class Responder:
             session=self._session,
             response_id=response.id,
             request_id=request.id,
-            history=self._dialogue.conversation.before(response.item_id),
+            history=request.history,
             instructions=settings.instructions,
             tools=tuple(t for t in settings.tools if settings.required_tool in (None, t.name)),
             tool_choice=settings.tool_choice,

@@ -1,7 +1,8 @@
-"""What must be left of sessions that have ended: nothing, or keys that expire."""
+"""What every test must leave in Redis: no key without expiry, and no invalid event."""
 
 from redis.asyncio import Redis
 
+from tests.support.sdk_types import validate
 from tests.support.waiting import until
 
 
@@ -27,3 +28,13 @@ async def check_nothing_is_stranded(url, patience=10):
             await until(all_gone, patience)
         except AssertionError:
             raise AssertionError(f"Left without expiry: {(await stranded(client))[:20]}") from None
+
+
+async def check_ga_events(url):
+    """Those that are still in a log, whichever client they were for."""
+    async with Redis.from_url(url, decode_responses=True) as client:
+        leases = [key async for key in client.scan_iter("*:lease", count=5000)]
+        for lease in leases[:200]:
+            if await client.hget(lease, "dialect") == "ga":
+                for _, entry in await client.xrange(lease.removesuffix("lease") + "events"):
+                    validate(entry["body"])

@@ -4,6 +4,11 @@ import random
 
 import numpy as np
 
+from stayline import Audio
+from stayline_cli.recording import SENTENCE, read_recording
+from tests.support.adapters import FORMAT
+from workers.dialogue.conversion import join
+
 
 def noise(size, seed=0):
     return random.Random(seed).randbytes(size)
@@ -19,3 +24,13 @@ def as_pcm16(samples):
 
 def pitch(samples, rate):
     return np.abs(np.fft.rfft(samples)).argmax() * rate / len(samples)
+
+
+def sentence(format=FORMAT, silence=1):
+    """Three seconds of a human voice, and then silence."""
+    speech = join([read_recording(SENTENCE)], format).data
+    return speech + quiet(silence, format)
+
+
+def quiet(seconds, format=FORMAT):
+    return join([Audio(bytes(FORMAT.byte_count(seconds)), FORMAT)], format).data

@@ -3,17 +3,32 @@
 import asyncio
 import base64
 import json
+from collections import namedtuple
 
 import aiohttp
 
+from tests.support.sdk_types import validate
 from tests.support.waiting import PATIENCE
 
 DELTA = "response.output_audio.delta"
 SAME_FORMATS = {"audio": {"input": {"sample_rate_hz": 24_000}}}
+UPGRADE = {
+    "Upgrade": "websocket",
+    "Connection": "Upgrade",
+    "Sec-WebSocket-Version": "13",
+    "Sec-WebSocket-Key": base64.b64encode(bytes(16)).decode(),
+}
+
+Refusal = namedtuple("Refusal", "status error headers")
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 class Wire:
-    def __init__(self, socket, session_ids):
+    def __init__(self, socket, session_ids, speaks_ga=False):
+        self.speaks_ga = speaks_ga
         self.socket = socket
         self.seen = []
         self.frames = []
@@ -32,7 +47,11 @@ class Wire:
         await self.send("input_audio_buffer.commit", response_create=True, **fields)
 
     async def say(self, text, *, respond=True):
-        item = {"role": "user", "content": [{"type": "input_text", "text": text}]}
+        item = {
+            "type": "message",
+            "role": "user",
+            "content": [{"type": "input_text", "text": text}],
+        }
         await self.send("conversation.item.create", item=item)
         if respond:
             await self.send("response.create")
@@ -43,6 +62,8 @@ class Wire:
             message = await self.socket.receive()
         if message.type is not aiohttp.WSMsgType.TEXT:
             return None
+        if self.speaks_ga:
+            validate(message.data)
         self.frames.append(message.data)
         self.seen.append(event := json.loads(message.data))
         self.cursor = event.get("server_event_seq", self.cursor)
@@ -70,8 +91,27 @@ class Wire:
 
     async def settle(self):
         """Return once the worker has applied all that was sent before."""
+        if self.speaks_ga:
+            return await self.update()
         await self.send("turn.signal", event="ping")
         await self.until("turn.event")
+
+    async def update(self, **session):
+        await self.send("session.update", session={"type": "realtime"} | session)
+        return (await self.until("session.updated"))["session"]
+
+    async def stream(self, audio, frame=960):
+        for start in range(0, len(audio), frame):
+            await self.append(audio[start : start + frame])
+
+    @property
+    def place(self):
+        """The query that resumes it."""
+        return {
+            "session_id": self.session_id,
+            "resume_token": self.token,
+            "last_received_server_event_seq": self.cursor,
+        }
 
     def drop(self):
         """Lose the connection without a goodbye."""
@@ -111,6 +151,32 @@ class Wires:
         )
         return Wire(socket, self.session_ids)
 
+    async def ga(self, url, key=None, protocols=(), headers=(), **query):
+        """A socket in the GA dialect, once it has been greeted. Each event is validated."""
+        socket = await self.http.ws_connect(
+            f"{url}/v1/realtime",
+            params={"model": "test"} | query,
+            headers=bearer(key) | dict(headers),
+            protocols=protocols,
+        )
+        await (wire := Wire(socket, self.session_ids, speaks_ga=True)).next()
+        return wire
+
+    async def refusal(self, url, key=None, headers=(), **query):
+        """The status, error and headers with which an upgrade is refused."""
+        async with self.http.get(
+            f"{url.replace('ws', 'http', 1)}/v1/realtime",
+            params={"model": "test"} | query,
+            headers=UPGRADE | bearer(key) | dict(headers),
+        ) as response:
+            assert response.status != 101, "It was let in"
+            return Refusal(response.status, (await response.json())["error"], response.headers)
+
+    async def rest(self, url, path, key=None, **options):
+        method, url = "POST" if options else "GET", url.replace("ws", "http", 1) + path
+        async with self.http.request(method, url, headers=bearer(key), **options) as response:
+            return response.status, await response.json()
+
     async def ask(self, url, model="test", **session):
         """Ask for a session without waiting for the answer."""
         wire = await self.dial(url, model)
@@ -126,10 +192,5 @@ class Wires:
         """Ask to go on where another wire stopped."""
         wire = await self.dial(url)
         wire.session_id, wire.token, wire.cursor = earlier.session_id, earlier.token, earlier.cursor
-        request = {
-            "session_id": wire.session_id,
-            "resume_token": wire.token,
-            "last_received_server_event_seq": wire.cursor,
-        }
-        await wire.send("session.resume", **request | fields)
+        await wire.send("session.resume", **wire.place | fields)
         return wire

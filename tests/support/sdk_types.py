@@ -1,0 +1,24 @@
+"""Holds an event of the GA dialect to the openai SDK's own types."""
+
+import json
+from functools import cache
+
+# Only a client that has asked for one of these, by a request of ours, ever gets it.
+EXTENSIONS = {
+    f"session.{name}" for name in ["resumed", "replaced", "closed", "input_ack", "heartbeat_ack"]
+}
+
+
+@cache
+def _validator():
+    from openai.types.realtime import RealtimeServerEvent
+    from pydantic import TypeAdapter
+
+    members = RealtimeServerEvent.__origin__
+    kinds = {kind.model_fields["type"].annotation.__args__[0]: kind for kind in members.__args__}
+    return {name: TypeAdapter(kind) for name, kind in kinds.items()}
+
+
+def validate(frame):
+    if (kind := json.loads(frame)["type"]) not in EXTENSIONS:
+        _validator()[kind].validate_json(frame, strict=True)

@@ -1,0 +1,153 @@
+"""Whatever clients send, no process dies, no traceback is logged, and P5 holds."""
+
+import asyncio
+import base64
+import json
+import random
+
+import aiohttp
+import pytest
+
+from broker import messages
+from tests.support import chatty
+from tests.support.sound import quiet, sentence
+from tests.support.wire import Wires
+
+SOUNDS = [
+    base64.b64encode(data).decode() for data in (sentence()[24_000:36_000], quiet(0.6), b"aa")
+]
+JUNK = [
+    None,
+    True,
+    -1,
+    0,
+    2**63,
+    10**40,
+    1e308,
+    0.5,
+    "",
+    "root",
+    "x" * 200,
+    "\0\u202e",
+    [],
+    {},
+    [[]],
+]
+
+
+def valid_event(chance, wire):
+    def known(field):
+        return chance.choice([e[field] for e in wire.seen[-40:] if e.get(field)] + ["a", "b"])
+
+    detection = {
+        "type": chance.choice(["server_vad", "semantic_vad"]),
+        "silence_duration_ms": chance.choice([0, 200]),
+        "prefix_padding_ms": chance.choice([0, 300]),
+        "interrupt_response": chance.random() < 0.7,
+    }
+    detection = chance.choice([detection, detection, None])
+    format = {"type": chance.choice(["audio/pcm", "audio/pcm", "audio/pcmu"])}
+    steering = {
+        "instructions": "Be brief",
+        "tools": [{"type": "function", "name": "f", "parameters": {}}][: chance.randrange(2)],
+        "tool_choice": chance.choice(["auto", {"type": "function", "name": "f"}]),
+        "max_output_tokens": chance.choice([1, "inf"]),
+        "metadata": {"k": "v"},
+        chance.choice(["modalities", "output_modalities"]): [chance.choice(["audio", "text"])],
+    }
+    input = {"turn_detection": detection, "format": format, "transcription": {"model": "w"}}
+    session = steering | {"turn_detection": detection, "audio": {"input": input}}
+    part = chance.choice(
+        [{"type": "input_text", "text": "hi"}, {"type": "input_audio", "audio": SOUNDS[2]}]
+    )
+    item = {
+        "id": chance.choice([None, None, known("item_id")]),
+        "type": chance.choice(["message", "message", "function_call", "function_call_output"]),
+        "role": chance.choice(["user", "assistant", "system"]),
+        "content": [part],
+        **dict.fromkeys(("name", "arguments", "call_id", "output"), "x"),
+    }
+    after = chance.choice([None, "root", known("item_id")])
+    type, fields = chance.choice(
+        [
+            *[("input_audio_buffer.append", {"audio": sound}) for sound in SOUNDS * 2],
+            ("session.update", {"session": session}),
+            ("input_audio_buffer.commit", {"response_create": chance.random() < 0.7}),
+            ("input_audio_buffer.clear", {}),
+            ("conversation.item.create", {"item": item, "previous_item_id": after}),
+            ("conversation.item.retrieve", {"item_id": known("item_id")}),
+            ("conversation.item.delete", {"item_id": known("item_id")}),
+            ("conversation.item.truncate", {"item_id": known("item_id"), "audio_end_ms": 10}),
+            ("response.create", {"response": steering}),
+            ("response.create", {}),
+            ("response.cancel", {"response_id": chance.choice([None, known("response_id")])}),
+            ("output_audio_buffer.clear", {}),
+            ("barge_in", {}),
+            ("playback.ack", {"played_ms": 15, "item_id": known("item_id")}),
+            ("session.heartbeat", {}),
+            ("session.event_ack", {"server_event_seq": wire.cursor}),
+        ]
+    )
+    return {"type": type, "event_id": "e", **fields}
+
+
+def spoiled(chance, value):
+    """With one value, at any depth, replaced or left out."""
+    if not value or not isinstance(value, dict | list) or chance.random() < 0.15:
+        return chance.choice(JUNK)
+    key = chance.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    value = value.copy()
+    value[key] = spoiled(chance, value[key])
+    if chance.random() < 0.1:
+        del value[key]
+    return value
+
+
+async def play(site, store, url, model, dialect, seed):
+    chance = random.Random(seed)
+    wire = await (site.ga(url, model=model) if dialect == "ga" else site.open(url, model))
+    reading = asyncio.create_task(wire.closed())
+    for _ in range(150):
+        event, roll = valid_event(chance, wire), chance.random()
+        text = json.dumps(spoiled(chance, event) if roll < 0.3 else event)
+        await wire.socket.send_str(text[: chance.randrange(len(text))] if roll < 0.03 else text)
+        await asyncio.sleep(chance.choice([0, 0, 0.005]))
+        if roll > 0.98 and (lease := await store.lease(wire.session_id)).worker:
+            await store.attempt(messages.LetGo(session=lease.id, fence=lease.fence("term")))
+    await wire.send("session.close")
+    await reading
+    check(wire, seed)
+
+
+def check(wire, seed):
+    assert wire.numbers == list(range(1, wire.cursor + 1)), seed
+    assert wire.all("session.closed") == [wire.seen[-1]], seed
+    assert wire.seen[-1]["reason"] == "client_close", seed
+    running, created = None, 0
+    for event in wire.seen:
+        if event["type"] == "response.created":
+            assert running is None, seed
+            running, created = event["response_id"], created + 1
+        elif event["type"].startswith("response.") and event["type"] != "response.listen":
+            assert event["response_id"] == running, (seed, event)
+            running = None if event["type"] == "response.done" else running
+    assert (running, created > 0) == (None, True), seed
+
+
+@pytest.mark.parametrize("adapter", ["Chatty", "Eager"])
+async def test_in_both_dialects_and_across_takeovers(stack, store, adapter):
+    nodes = gateway, _ = await asyncio.gather(
+        stack.gateway(), stack.worker(f"{chatty.__file__}:{adapter}", "--slots=32", "--vad=light")
+    )
+    async with aiohttp.ClientSession() as http:
+        for first in range(0, 24, 8):
+            await asyncio.gather(
+                *(
+                    play(Wires(http), store, gateway.url, adapter.lower(), dialect, seed)
+                    for dialect in ("ga", "duplex")
+                    for seed in range(first, first + 8)
+                )
+            )
+    for node in nodes:
+        assert node.process.running
+        assert not [line for line in node.process.lines if json.loads(line)["level"] != "info"]
