@@ -1,0 +1,131 @@
+"""Unmodified clients of the GA dialect hold a call through a lost worker and a draining gateway."""
+
+import asyncio
+import signal
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from broker import fleet
+from gateway.keys import add_key
+from tests.peers.caller import calling, seen
+from tests.peers.scripted import WORD_MS, WORDS_BEFORE_STALL, words
+from tests.support.command import until_admin
+from tests.support.waiting import lease_where, until
+
+# The limit includes installing a client.
+pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
+
+ADAPTER = f"{Path(__file__).with_name('scripted.py')}:Scripted"
+
+
+class Client(NamedTuple):
+    app: str
+    requirements: str
+    greets: bool
+    """Its app asks for a response before the caller has spoken."""
+    asks_loudspeaker: bool
+    """It truncates where playback stopped. The others estimate that place by the clock."""
+
+
+CLIENTS = [
+    Client("openai", "openai", greets=False, asks_loudspeaker=True),
+    Client("agents", "openai", greets=False, asks_loudspeaker=False),
+    Client("pipecat", "pipecat", greets=True, asks_loudspeaker=False),
+    Client("livekit", "livekit", greets=True, asks_loudspeaker=True),
+]
+
+
+@pytest.fixture(params=CLIENTS, ids=lambda client: client.app)
+def client(request):
+    return request.param
+
+
+@pytest.fixture
+def python(client, python_with):
+    return python_with(client.requirements)
+
+
+async def test_a_whole_call(client, python, stack, store, tmp_path):
+    key = add_key(keys := tmp_path / "keys.toml", "acme")
+    gateway, first = await asyncio.gather(
+        # Neither limit is ever reached, so only a hang-up can end the call.
+        stack.gateway(f"--keys={keys}", "--drain-timeout=3600", "--disconnect-grace=3600"),
+        stack.worker(ADAPTER, "--slots=1", "-o", "stalls=true"),
+    )
+    async with calling(python, client.app, gateway, key, tmp_path) as caller:
+        if client.greets:
+            await caller.hears("greeting")
+        caller.speak()
+        await caller.hears("plain")
+        (given,) = seen(first.process, "plain")
+        assert (given["instructions"], given["tools"]) == ("Be brief.", ["weather"])
+        (lease,) = [lease async for lease in store.sessions()]
+        assert (lease.tenant, lease.dialect) == ("acme", "ga")
+
+        history = await interrupt_twice_and_call_a_tool(client, caller, first)
+
+        spare = await stack.worker(ADAPTER, "--slots=1")
+        await kill_in_mid_answer(caller, first, spare, history)
+
+        gateway.process.signal(signal.SIGTERM)
+        await until_admin(gateway, "/readyz", (503, "draining"))
+        caller.speak()
+        await caller.hears("drain")
+        calls = [(s.id, s.state, s.generation, s.term) async for s in store.sessions()]
+        assert calls == [(lease.id, "active", 1, 2)]
+        assert await slots_used(store) == 1
+
+        await caller.hang_up()
+    await lease_where(store, lease.id, state="ended", reason="client_close")
+    assert await slots_used(store) == 0
+    await until(lambda: not gateway.process.running)
+    assert await gateway.process.wait() == 0
+
+
+async def interrupt_twice_and_call_a_tool(client, caller, worker):
+    """One answer is cut off while it is generated, and one when only its playback is left."""
+    caller.speak()
+    await caller.hears("endless", 3)
+    caller.speak()
+    played = {"endless": await caller.hears_cut_off("endless", "long")}
+    await caller.hears("long", 3)
+    await until(lambda: words("long")[-1] in seen(caller.app, "words"))
+    caller.speak()
+    played["long"] = await caller.hears_cut_off("long", "tool")
+    await caller.hears("tool")
+
+    _, given = seen(worker.process, "tool")
+    *_, endless, _, long, _, call, output = given["history"]
+    assert (endless["status"], long["status"]) == ("incomplete", "completed")
+    for turn, item in (("endless", endless), ("long", long)):
+        kept = item["text"].split()
+        assert 0 < len(kept) < len(words(turn))
+        assert kept == "".join(words(turn)[: len(kept)]).split()
+        assert abs(len(kept) - item["played_ms"] / WORD_MS) < 1
+        if client.asks_loudspeaker:
+            # LiveKit rounds down on its way from seconds.
+            assert played[turn] - item["played_ms"] in (0, 1)
+    assert seen(caller.app, "tool") == ["Oslo"]
+    assert (output["role"], output["call_id"]) == ("tool", call["call_id"])
+    # Pipecat sends a result as JSON.
+    assert output["text"].strip('"') == "Sunny in Oslo"
+    return given["history"]
+
+
+async def kill_in_mid_answer(caller, worker, spare, history):
+    caller.speak()
+    await caller.hears("takeover", WORDS_BEFORE_STALL)
+    await worker.process.kill()
+    await caller.hears("takeover")
+
+    (begun,), (continued,) = seen(worker.process, "takeover"), seen(spare.process, "takeover")
+    assert continued["continues"] == "".join(words("takeover")[:WORDS_BEFORE_STALL])
+    for name in ("response_id", "instructions", "tools"):
+        assert continued[name] == begun[name]
+    assert continued["history"][: len(history)] == history
+
+
+async def slots_used(store):
+    return sum(worker.sessions for worker in await fleet.members(store, "worker"))
