@@ -46,7 +46,7 @@ services:
   proxy:
     image: haproxy:3.2
     volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
-    # On loopback, since nothing here asks a caller for a key.
+    # On loopback, since these gateways run without --keys.
     ports: ["127.0.0.1:8080:8080"]
     depends_on: [gateway-1, gateway-2]
     restart: unless-stopped

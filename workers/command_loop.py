@@ -7,7 +7,7 @@ from broker.tenure import Tenure
 from stayline import Adapter
 from workers.dialects.commands import Interruption
 from workers.dialects.responses import Ending
-from workers.dialogue.dialogue import Scored
+from workers.dialogue.turn_taking import Scored
 from workers.guest import Guest, overrides
 from workers.inbox import Inbox
 from workers.recorder import Recorder

@@ -8,8 +8,9 @@ from workers.dialects.commands import Command
 from workers.dialects.duplex import Duplex
 from workers.dialects.ga import Ga
 from workers.dialects.responses import Ending, closing
-from workers.dialogue.dialogue import Dialogue, Scored
+from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import State
+from workers.dialogue.turn_taking import Scored
 from workers.metrics import RESPONSES
 
 # A takeover replays the appends since the last checkpoint, so these bound its work.

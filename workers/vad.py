@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from stayline import Audio, AudioFormat, StaylineError
 from workers.dialogue.conversion import Converter
-from workers.dialogue.dialogue import Scored
-from workers.dialogue.turn_taking import WINDOW_MS
+from workers.dialogue.turn_taking import WINDOW_MS, Scored
 
 Choice = Literal["auto", "silero", "light"]
 Detector = Callable[[NDArray[np.float32]], float]

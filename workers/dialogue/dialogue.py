@@ -1,6 +1,5 @@
 """What each command does to a session."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -12,14 +11,11 @@ from workers.dialects.dialect import Dialect
 from workers.dialogue import settings
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.editing import Editing
-from workers.dialogue.hearing import Hearing
+from workers.dialogue.hearing import BUFFER_SECONDS, Hearing
 from workers.dialogue.ledger import Needed, Span
 from workers.dialogue.speaking import Speaking
 from workers.dialogue.state import State
-from workers.dialogue.turn_taking import TurnTaking
-
-Scored = Sequence[tuple[Audio, Sequence[float]]]
-"""An append in short pieces, each with what a detector made of it."""
+from workers.dialogue.turn_taking import Scored, TurnTaking
 
 _WHILE_CLOSING = Interruption | events.PlaybackAck | events.ItemTruncate | events.SessionClose
 
@@ -122,16 +118,16 @@ class Dialogue:
         if self.turn_taking.detection is None or not isinstance(command.event, events.InputAppend):
             return None
         try:
-            return settings.appended_audio(command.event, self.state.settings)
+            audio = settings.appended_audio(command.event, self.state.settings)
         except StaylineError:
             return None
+        return audio if audio.seconds <= BUFFER_SECONDS else None
 
     def _append(self, event: events.InputAppend, scored: Scored) -> None:
         self.hearing.require("audio")
         audio = settings.appended_audio(event, self.state.settings)
-        if (detection := self.turn_taking.detection) is not None:
-            for piece, scores in scored:
-                self.turn_taking.hear(piece, scores, detection)
+        if scored:
+            self.turn_taking.hear(scored)
         elif audio.data:
             self.hearing.append(audio)
         if self.applied < self._turn.passed:

@@ -13,6 +13,11 @@ from workers.dialogue.state import State, new_id
 WINDOW_MS = 32
 """A detector scores each window from 0 to 1."""
 
+Scored = Sequence[tuple[Audio, Sequence[float]]]
+"""An append in short pieces, each with the scores of the windows that it completes."""
+
+# An append is applied in one go, which no other session should have to wait for.
+_MOST_TURNS_PER_APPEND = 32
 _SHORTEST_SPEECH_MS = 96
 # Speech that has begun goes on at a lower score, so that a soft syllable does not end it.
 _HYSTERESIS = 0.15
@@ -32,6 +37,7 @@ class TurnTaking:
     ) -> None:
         self.deciding = True
         """Off while a takeover replays appends at which the last worker decided nothing."""
+        self._turns = 0
         self._state = state
         self._turn = state.turn
         self._conversation = conversation
@@ -61,12 +67,18 @@ class TurnTaking:
                 patiently or not self._dialect.supersedes,
             )
 
-    def hear(self, audio: Audio, scores: Sequence[float], detection: TurnDetection) -> None:
-        """Take a short piece of audio, with the scores of the windows that it completes."""
+    def hear(self, scored: Scored) -> None:
+        detection, self._turns = self.detection, 0
+        assert detection is not None
+        for piece, scores in scored:
+            self._hear_piece(piece, scores, detection)
+
+    def _hear_piece(self, audio: Audio, scores: Sequence[float], detection: TurnDetection) -> None:
         turn = self._turn
         if self.deciding and turn.speech and not self._hearing.has_room_for(audio):
             self._stop(detection)
         self._hearing.append(audio)
+        may_stop = self.deciding and self._turns < _MOST_TURNS_PER_APPEND
         for score in scores:
             # The run counts towards whichever change comes next: speech, or else silence.
             if turn.speech:
@@ -76,7 +88,7 @@ class TurnTaking:
                 turn.run_ms = turn.run_ms + WINDOW_MS if score > detection.threshold else 0
             if self.deciding and not turn.speech and turn.run_ms >= _SHORTEST_SPEECH_MS:
                 self._start(detection, audio)
-            elif self.deciding and turn.speech and turn.run_ms > detection.silence_duration_ms:
+            elif may_stop and turn.speech and turn.run_ms > detection.silence_duration_ms:
                 return self._stop(detection)
         if not turn.speech and turn.buffer_seconds > _QUIET_SECONDS_KEPT + 1:
             self._hearing.keep_last(_QUIET_SECONDS_KEPT)
@@ -93,6 +105,7 @@ class TurnTaking:
 
     def _stop(self, detection: TurnDetection) -> None:
         turn = self._turn
+        self._turns += 1
         end_ms = round(turn.heard_seconds * 1000)
         self._dialect.emit(events.SpeechStopped(item_id=turn.speech or "", audio_end_ms=end_ms))
         self.commit(respond=detection.create_response, patiently=not detection.interrupt_response)
