@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from broker import fleet, messages
-from stayline import Adapter, Audio, Text
+from stayline import Audio, Text
 from tests.support.adapters import FORMAT, Puppet
+from tests.support.moves import begin, depose, drain
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, until
 from tests.support.wire import DELTA
@@ -17,28 +18,7 @@ TEXT = "response.output_text.delta"
 EIGHT_KILOHERTZ = {side: {"sample_rate_hz": 8000} for side in ("input", "output")}
 
 
-async def depose(site, worker, wire):
-    """Take the session away as a crash would: its worker gets no last commit."""
-    worker.service._slots.set_open(False)
-    lease = await site.store.lease(wire.session_id)
-    await site.store.call(messages.LetGo(session=lease.id, fence=lease.fence("term")))
-
-
-async def drain(site, worker, wire):
-    worker.service.drain(0)
-    await worker.gone.wait()
-
-
-@pytest.fixture(params=[depose, drain])
-def lose(request):
-    return request.param
-
-
-async def begin(site, adapter, **settings):
-    worker = await site.worker(adapter)
-    return worker, await site.open((await site.gateway(**settings)).url, instructions="Be brief")
-
-
+@pytest.mark.parametrize("lose", [depose, drain])
 async def test_settings_conversation_playback_and_uncommitted_audio_carry_over(site, lose):
     worker, wire = await begin(site, old := Puppet())
     old.play(Audio(b"xx", FORMAT, "answer"), None)
@@ -61,6 +41,7 @@ async def test_settings_conversation_playback_and_uncommitted_audio_carry_over(s
     assert [farewell.reason for farewell in await until(lambda: old.told["close"])] == ["moved"]
 
 
+@pytest.mark.parametrize("lose", [depose, drain])
 async def test_a_response_goes_on_from_its_progress_under_the_same_id(site, lose):
     worker, wire = await begin(site, old := Puppet(continues_responses=True))
     old.play(Audio(b"aa", FORMAT, "One. "), Audio(b"bb", FORMAT), Text("end"))
@@ -78,6 +59,7 @@ async def test_a_response_goes_on_from_its_progress_under_the_same_id(site, lose
     assert (wire.audio, len(wire.all("response.created"))) == (b"aabbcc", 1)
 
 
+@pytest.mark.parametrize("lose", [depose, drain])
 async def test_a_response_that_cannot_go_on_ends_incomplete_and_the_next_works(site, lose):
     worker, wire = await begin(site, old := Puppet())
     old.play("half")
@@ -103,56 +85,6 @@ async def test_a_drain_waits_for_a_response_that_could_not_go_on(site):
     old.play("whole", None)
     assert (await wire.until("response.done"))["response"]["status"] == "completed"
     await lease_where(site.store, wire.session_id, term=2)
-
-
-class Summing(Puppet):
-    """Its state, every byte that it has heard, cannot be rebuilt from the conversation."""
-
-    async def on_open(self, context):
-        context.session.state = b"fresh:"
-
-    async def on_input(self, context):
-        if isinstance(context.input, Audio):
-            context.session.state += context.input.data
-        await super().on_input(context)
-
-    async def snapshot(self, context):
-        self.told["snapshot"].append(context.purpose)
-        return context.session.state
-
-    async def restore(self, context):
-        context.session.state = context.snapshot
-
-
-class Newer(Summing):
-    snapshot_version = 2
-
-
-class Unreadable(Summing):
-    async def restore(self, context):
-        context.session.state = b"half restored"
-        raise ValueError("bad snapshot")
-
-
-@pytest.mark.parametrize(
-    ("successor", "state"),
-    [(Summing, b"fresh:aabbcc"), (Newer, b"fresh:bbcc"), (Unreadable, b"fresh:bbcc")],
-)
-async def test_a_snapshot_is_restored_or_falls_back(site, lose, successor, state):
-    worker, wire = await begin(site, old := Summing())
-    await wire.append(b"aa")
-    await wire.send("input_audio_buffer.commit")
-    await wire.settle()
-    await wire.append(b"bb")
-    await until(lambda: len(old.told["input"]) == 3)
-    await lose(site, worker, wire)
-    assert ("drain" in old.told["snapshot"]) == (lose is drain)
-    await site.worker(new := successor())
-    await wire.append(b"cc")
-    await wire.commit()
-    (context,) = await until(lambda: new.told["respond"])
-    assert context.session.state == state
-    assert [item.audio.data for item in context.history] == [b"aa", b"bbcc"]
 
 
 async def test_an_hour_of_echo_without_a_commit_leaves_no_more_in_redis_than_a_minute(site):
@@ -227,6 +159,7 @@ async def test_with_no_worker_a_session_waits_and_then_ends_as_retryable(site):
     assert (closed["reason"], closed["retryable"]) == ("worker_unavailable", True)
 
 
+@pytest.mark.parametrize("lose", [depose, drain])
 async def test_a_close_outlasts_a_takeover(site, lose):
     worker, wire = await begin(site, Puppet(continues_responses=True))
     await wire.say("go")
@@ -265,53 +198,3 @@ async def test_load_spreads_over_equal_workers(site, at_once):
     loads = [one.sessions for one in await fleet.members(site.store, "worker")]
     assert sum(loads) == 60
     assert max(loads) <= 1.2 * min(loads)
-
-
-class Counting(Adapter):
-    def __init__(self):
-        self.may_decide = asyncio.Event()
-        self.may_decide.set()
-        self.deciding = False
-
-    async def on_open(self, context):
-        context.session.state = 0
-
-    async def should_respond(self, context):
-        self.deciding = True
-        return await self.may_decide.wait()
-
-    async def respond(self, context):
-        context.session.state += 1
-        yield Text(f"{context.session.state};")
-
-    async def snapshot(self, context):
-        state = b"%d" % context.session.state
-        # A slow one, which a crash right after the response would overtake.
-        await asyncio.sleep(0.05)
-        return state
-
-    async def restore(self, context):
-        context.session.state = int(context.snapshot)
-
-
-async def test_a_response_is_done_only_with_the_snapshot_that_it_left(site):
-    worker, wire = await begin(site, Counting())
-    for _ in range(3):
-        await wire.say("count")
-        await wire.until("response.done")
-        await depose(site, worker, wire)
-        worker = await site.worker(Counting())
-    assert wire.text == "1;2;3;"
-
-
-async def test_a_turn_that_a_drain_finds_undecided_is_answered_by_the_next_worker(site):
-    worker, wire = await begin(site, old := Counting())
-    old.may_decide.clear()
-    await wire.append(b"aa")
-    await wire.commit()
-    await until(lambda: old.deciding)
-    await site.worker(Counting())
-    worker.service.drain()
-    await until(lambda: worker.service._slots.runtimes[0]._loop._stopping)
-    old.may_decide.set()
-    assert (await wire.until("response.done"))["response"]["status"] == "completed"

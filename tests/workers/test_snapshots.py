@@ -1,0 +1,111 @@
+"""An adapter's own state moves with its session."""
+
+import asyncio
+
+import pytest
+
+from stayline import Adapter, Audio, Text
+from tests.support.adapters import Puppet
+from tests.support.moves import begin, depose, drain
+from tests.support.waiting import until
+
+
+class Summing(Puppet):
+    """Its state, every byte that it has heard, cannot be rebuilt from the conversation."""
+
+    async def on_open(self, context):
+        context.session.state = b"fresh:"
+
+    async def on_input(self, context):
+        if isinstance(context.input, Audio):
+            context.session.state += context.input.data
+        await super().on_input(context)
+
+    async def snapshot(self, context):
+        self.told["snapshot"].append(context.purpose)
+        return context.session.state
+
+    async def restore(self, context):
+        context.session.state = context.snapshot
+
+
+class Newer(Summing):
+    snapshot_version = 2
+
+
+class Unreadable(Summing):
+    async def restore(self, context):
+        context.session.state = b"half restored"
+        raise ValueError("bad snapshot")
+
+
+@pytest.mark.parametrize(
+    ("successor", "state"),
+    [(Summing, b"fresh:aabbcc"), (Newer, b"fresh:bbcc"), (Unreadable, b"fresh:bbcc")],
+)
+@pytest.mark.parametrize("lose", [depose, drain])
+async def test_a_snapshot_is_restored_or_falls_back(site, lose, successor, state):
+    worker, wire = await begin(site, old := Summing())
+    await wire.append(b"aa")
+    await wire.send("input_audio_buffer.commit")
+    await wire.settle()
+    await wire.append(b"bb")
+    await until(lambda: len(old.told["input"]) == 3)
+    await lose(site, worker, wire)
+    assert ("drain" in old.told["snapshot"]) == (lose is drain)
+    await site.worker(new := successor())
+    await wire.append(b"cc")
+    await wire.commit()
+    (context,) = await until(lambda: new.told["respond"])
+    assert context.session.state == state
+    assert [item.audio.data for item in context.history] == [b"aa", b"bbcc"]
+
+
+class Counting(Adapter):
+    def __init__(self):
+        self.may_decide = asyncio.Event()
+        self.may_decide.set()
+        self.deciding = False
+
+    async def on_open(self, context):
+        context.session.state = 0
+
+    async def should_respond(self, context):
+        self.deciding = True
+        return await self.may_decide.wait()
+
+    async def respond(self, context):
+        context.session.state += 1
+        yield Text(f"{context.session.state};")
+
+    async def snapshot(self, context):
+        state = b"%d" % context.session.state
+        # A slow one, which a crash right after the response would overtake.
+        await asyncio.sleep(0.05)
+        return state
+
+    async def restore(self, context):
+        context.session.state = int(context.snapshot)
+
+
+async def test_a_response_is_done_only_with_the_snapshot_that_it_left(site):
+    worker, wire = await begin(site, Counting())
+    for _ in range(3):
+        await wire.say("count")
+        await wire.until("response.done")
+        await depose(site, worker, wire)
+        worker = await site.worker(Counting())
+    assert wire.text == "1;2;3;"
+
+
+async def test_a_turn_that_a_drain_finds_undecided_is_answered_by_the_next_worker(site):
+    worker, wire = await begin(site, old := Counting())
+    old.may_decide.clear()
+    await wire.append(b"aa")
+    await wire.commit()
+    await until(lambda: old.deciding)
+    await site.worker(Counting())
+    worker.service.drain()
+    await until(lambda: worker.service._slots.runtimes[0]._loop._stopping)
+    old.may_decide.set()
+    assert (await wire.until("response.done"))["response"]["status"] == "completed"
