@@ -27,6 +27,7 @@ lint: .venv/dev
 
 bench: .venv/dev redis
 	$(BIN)/python -m bench.silence
+	$(BIN)/python -m bench.neighbours
 
 .venv/dev: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Stayline needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'

@@ -69,6 +69,7 @@ class Handshake:
     async def resume(self, request: events.SessionResume) -> Admission:
         cursor = request.last_received_server_event_seq
         try:
+            await self._check_model(request.session_id)
             attachment = await self._broker.resume(
                 request.session_id,
                 request.resume_token,
@@ -83,6 +84,15 @@ class Handshake:
             raise error from None
         RESUMES.labels("ok").inc()
         return Admission(attachment, cursor)
+
+    async def _check_model(self, session_id: str) -> None:
+        caller = self._caller
+        if caller.grant is not None or caller.rights.models is not None:
+            lease = await self._broker.store.lease(session_id)
+            if lease.tenant == caller.tenant and not caller.may_use(lease.model):
+                raise StaylineError(
+                    "model_not_allowed", "This key may not use that session's model"
+                )
 
     async def by_first_message(self, socket: Socket, model: str | None) -> Admission | None:
         """The duplex dialect's way. Returns `None` if the client leaves first."""

@@ -50,7 +50,11 @@ class Inbound:
         self._outbox = outbox
         self._receipts = receipts
         self._backpressure_timeout = settings.backpressure_timeout
-        self._pace = Pace(settings.max_event_rate, lambda error: outbox.reply(error_event(error)))
+        self._pace = Pace(
+            settings.max_event_rate,
+            attachment.lease,
+            lambda error: outbox.reply(error_event(error)),
+        )
         self._numbers = InputNumbers(attachment.lease.client_seq)
         self._stored = attachment.lease.client_seq
         self._old_token_holds = attachment.lease.generation > 1

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from broker import Lease
 from stayline import StaylineError
 
 # Enough for a long recording that is sent all at once.
@@ -13,10 +14,14 @@ _EVENTS_PER_TURN = 16
 
 
 class Pace:
-    def __init__(self, events_per_second: int, warn: Callable[[StaylineError], None]) -> None:
+    def __init__(
+        self, events_per_second: int, lease: Lease, warn: Callable[[StaylineError], None]
+    ) -> None:
         self._rate = events_per_second
         self._warn = warn
-        self._paid_until = 0.0
+        # A resume brings no new burst to a session that has spent more than its age allows.
+        spent = max(lease.commands_bytes / _BYTES_PER_EVENT, lease.commands_head) / self._rate
+        self._paid_until = time.monotonic() + spent - (lease.active_at - lease.opened_at) / 1000
         self._warned = False
         self._since_pause = 0.0
 

@@ -23,12 +23,14 @@ _KEEPALIVE_TIMEOUT = 75
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """The error for a malformed request quotes it, credentials and all."""
-    strangers = (HttpProcessingError, web.RequestPayloadError)
+    strangers = (HttpProcessingError, web.RequestPayloadError, UnicodeError)
     return not (record.exc_info and isinstance(record.exc_info[1], strangers))
 
 
 _logger = logging.getLogger("stayline.http")
 _logger.addFilter(_is_our_fault)
+# Its warning about subprotocols lists them, and one may be a key.
+logging.getLogger("aiohttp.websocket").setLevel(logging.ERROR)
 
 
 @asynccontextmanager
@@ -46,6 +48,8 @@ async def listening(
     runner = web.AppRunner(
         app,
         access_log=None,
+        # A megabyte from a stranger would otherwise be inflated to a gigabyte on the event loop.
+        auto_decompress=False,
         logger=_logger,
         shutdown_timeout=_SHUTDOWN_TIMEOUT,
         keepalive_timeout=_KEEPALIVE_TIMEOUT,

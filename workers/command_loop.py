@@ -18,6 +18,7 @@ from workers.vad import Detector, Scorer
 # Above the response's limit, so that a client which has stopped reading can still interrupt.
 _MOST_UNACKNOWLEDGED = MOST_UNACKNOWLEDGED + 2**20
 _STEPS_PER_TURN = 32
+_LARGE_COMMAND = 2**14
 
 
 class CommandLoop:
@@ -122,6 +123,8 @@ class CommandLoop:
         if not self._inbox or self.dialogue.hearing.live_is_full:
             return await self._inbox.wait()
         scored = await self._score_next()
+        if self._inbox and self._inbox.peek().size > _LARGE_COMMAND:
+            await asyncio.sleep(0)
         await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
         # A response may have ended meanwhile, and left input that comes before this command.
         if self._inbox and self.dialogue.question() is None and not self.responder.has_returned:

@@ -18,12 +18,16 @@ from stayline import (
     Session,
     StaylineError,
 )
+from workers.dialogue.chunks import check_chunk
+from workers.dialogue.conversion import join
 from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import OpenResponse
 from workers.steps import Step, Steps, failure
 
 MOST_UNACKNOWLEDGED = 8 * 2**20
 CANCEL_PATIENCE = 2.0
+# Longer audio is converted in a thread.
+_LONGEST_INLINE = 5.0
 
 
 @dataclass(eq=False)
@@ -164,8 +168,13 @@ class Responder:
                 with step:
                     chunk = await anext(chunks)
                 self._steps.note_output()
+                check_chunk(chunk)
+                converted = None
+                if isinstance(chunk, Audio) and chunk.seconds > _LONGEST_INLINE:
+                    format = self._session.settings.output_format
+                    converted = await asyncio.to_thread(join, [chunk], format)
                 if self._current is request:
-                    self._dialogue.speaking.add(request.response, chunk)
+                    self._dialogue.speaking.add(request.response, chunk, converted)
                     if self._dialogue.state.turn.response is not request.response:
                         # It has reached the limit of a response's words.
                         self._release(request)

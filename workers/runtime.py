@@ -105,7 +105,8 @@ class Runtime:
             reason = await self._loop.run(replay_through)
         except StaylineError as error:
             reason = error.code
-            if self._loop is not None:
+            # A session that has yet to open is refused, which any event would turn into a greeting.
+            if self._loop is not None and self.tenure.next_number > 1:
                 self._loop.recorder.dialect.error(error)
         except Exception:
             self._log.exception("session runtime failed")

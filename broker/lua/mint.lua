@@ -7,8 +7,13 @@
 
 local secret, mints = unpack(KEYS)
 
+-- A larger or longer-lived secret counts as several, so that the rate bounds the memory too.
+local USUAL_BYTE_MS = 8192 * 600000
+
 if redis.call('EXISTS', secret) == 0 then
-  local wait_ms = count_or_wait(mints, call.tenant, secret:sub(-16), call.per_minute)
+  local weight = math.ceil(#call.grant * call.lifetime_ms / USUAL_BYTE_MS)
+  local wait_ms = count_or_wait(mints, call.tenant, secret:sub(-16),
+                                math.min(weight, call.per_minute), call.per_minute)
   if wait_ms then return answer('too_often', {wait_ms = wait_ms}) end
   redis.call('SET', secret, call.grant, 'PXAT', string.format('%d', now + call.lifetime_ms))
 end

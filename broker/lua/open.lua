@@ -17,7 +17,7 @@ then
   return answer('too_many')
 end
 local wait_ms = call.opens_per_minute
-    and count_or_wait(keys.opens, call.tenant, session, call.opens_per_minute)
+    and count_or_wait(keys.opens, call.tenant, session, 1, call.opens_per_minute)
 if wait_ms then return answer('too_often', {wait_ms = wait_ms}) end
 
 redis.call('ZADD', keys.tenancies, 0, call.tenant .. '/' .. session)

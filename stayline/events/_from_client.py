@@ -20,6 +20,7 @@ _OUR_REASONS = frozenset(
         *("operator_close", "resource_exhausted", "state_lost", "worker_unavailable"),
     }
 )
+_MOST_VALUES = 2**18
 _SEARCHED = 2**17
 _ESCAPE = re.compile(r"\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f]..)|.)", re.IGNORECASE)
 
@@ -160,6 +161,9 @@ def decode_client_event(text: str | bytes) -> ClientEvent:
 
 
 def parse(decoder: msgspec.json.Decoder[_T], text: str | bytes) -> _T:
+    # Audio is one string, however long. Millions of values would stall every other session.
+    if len(text) > _MOST_VALUES and _values_in(text) > _MOST_VALUES:
+        raise StaylineError("event_too_large", f"An event holds at most {_MOST_VALUES} JSON values")
     try:
         return decoder.decode(text)
     except msgspec.ValidationError as error:
@@ -173,6 +177,13 @@ def parse(decoder: msgspec.json.Decoder[_T], text: str | bytes) -> _T:
         raise StaylineError("invalid_json", _hidden_cause(text) or str(error)) from None
     except RecursionError:
         raise StaylineError("invalid_json", "JSON is nested too deeply") from None
+
+
+def _values_in(text: str | bytes) -> int:
+    """An upper bound, which takes no parsing."""
+    if isinstance(text, str):
+        return text.count(",") + text.count("[") + text.count("{")
+    return text.count(b",") + text.count(b"[") + text.count(b"{")
 
 
 def _hidden_cause(text: str | bytes) -> str | None:

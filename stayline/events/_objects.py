@@ -1,5 +1,6 @@
 """The objects that events carry, as the wire has them."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType, json
@@ -9,7 +10,8 @@ from stayline._conversation import Capabilities, ItemStatus, ToolChoice, TurnDet
 from stayline._errors import ErrorInfo, StaylineError
 
 _TOOL_BYTES = 256 * 1024
-_SCHEMA_DEPTH = 64
+_TOOL_DEPTH = 64
+_ALL_BUT_BRACKETS = bytes(range(256)).translate(None, b"[]{}")
 
 Name = Annotated[str, Meta(max_length=128)]
 Prose = Annotated[str, Meta(max_length=65_536)]
@@ -79,24 +81,34 @@ class Steering(WireObject, kw_only=True):
     max_output_tokens: TokenLimit | None = None
 
     def check_tools(self) -> None:
-        for problem in filter(None, map(_problem_with, self.tools or ())):
+        if self.tools is not None and (problem := _problem_with(self.tools, self.tool_choice)):
             raise StaylineError("invalid_tool", problem)
-        if len(json.encode(self.tools)) > _TOOL_BYTES:
-            raise StaylineError("invalid_tool", "The tools may be at most 256 KiB of JSON in all")
 
 
-def _problem_with(tool: ToolConfig) -> str | None:
-    if tool.type != "function":
-        return f"A tool's type must be 'function', not {tool.type!r}"
-    if _is_too_deep(tool.parameters):
-        return f"The parameters of {tool.name!r} are nested over {_SCHEMA_DEPTH} deep"
-    return None if tool.name else "A tool needs a name"
+def _problem_with(tools: list[ToolConfig], choice: object) -> str | None:
+    for tool in tools:
+        if tool.type != "function":
+            return f"A tool's type must be 'function', not {tool.type!r}"
+        if not tool.name:
+            return "A tool needs a name"
+    if isinstance(choice, NamedTool) and all(tool.name != choice.name for tool in tools):
+        return f"tool_choice names {choice.name!r}, which is not in tools"
+    with suppress(RecursionError):
+        if len(text := json.encode(tools)) > _TOOL_BYTES:
+            return "The tools may be at most 256 KiB of JSON in all"
+        if not _is_too_deep(text):
+            return None
+    return f"The tools are nested over {_TOOL_DEPTH} deep"
 
 
-def _is_too_deep(value: object, depth: int = 0) -> bool:
-    """What only just decodes might not encode again, further down some stack."""
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return depth > _SCHEMA_DEPTH or any(_is_too_deep(one, depth + 1) for one in inner)
+def _is_too_deep(text: bytes) -> bool:
+    """What only just decodes might not encode again, further down some stack. This works on the
+    text, since a walk in Python would hold the event loop."""
+    outside_strings = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    brackets = outside_strings.translate(bytes.maketrans(b"{}", b"[]"), _ALL_BUT_BRACKETS)
+    for _ in range(_TOOL_DEPTH):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)
 
 
 class SessionConfig(Steering, kw_only=True):

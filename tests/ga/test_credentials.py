@@ -95,6 +95,9 @@ async def test_a_tenant_has_only_its_models(site, url, keys):
     assert (await site.rest(url, SECRETS, keys.acme, json={"session": {"model": "private"}}))[
         0
     ] == 403
+    private = await site.ga(url, keys.rival, model="private")
+    narrow = await mint(site, url, keys.rival, model="test")
+    assert (await site.refusal(url, narrow, **private.place)).status == 403
     for key, names in [(keys.acme, ["test"]), (keys.rival, ["private", "test"])]:
         assert [m["id"] for m in (await site.rest(url, "/v1/models", key))[1]["data"]] == names
 
@@ -158,9 +161,15 @@ async def test_a_secret_locks_what_it_names(site, url, keys, dialect):
 async def test_a_secret_whose_settings_the_model_rejects_gives_no_session(site, url, keys):
     await site.worker(Puppet(output_modalities=("audio",)), model="voice")
     secret = await mint(site, url, keys.rival, model="voice", output_modalities=["text"])
-    wire = await site.ga(url, secret, model="voice")
-    assert (await wire.error())["code"] == "unsupported_modality"
-    assert await wire.closed() == 1000
+    refusal = await site.refusal(url, secret, model="voice")
+    assert (refusal.status, "unsupported_modality" in refusal.error["message"]) == (400, True)
+
+
+async def test_large_secrets_use_up_the_rate_sooner(site, url, keys):
+    large = {"expires_after": {"seconds": 7200}, "session": {"instructions": "x" * 60_000}}
+    statuses = [(await site.rest(url, SECRETS, keys.few, json=large))[0] for _ in range(15)]
+    assert statuses == [200] * 13 + [429] * 2
+    await mint(site, url, keys.rival)
 
 
 @pytest.mark.parametrize(
@@ -169,9 +178,10 @@ async def test_a_secret_whose_settings_the_model_rejects_gives_no_session(site, 
         ("{", 400, "truncated"),
         ('{"expires_after": {"seconds": 5}}', 400, "$.expires_after.seconds"),
         ('{"session": {"tools": [{"type": "mcp"}]}}', 400, "mcp"),
+        ('{"session":{"tools":[],"tool_choice":{"type":"function","name":"f"}}}', 400, "'f'"),
         (" " * 2**21, 413, "Maximum request body size"),
     ],
-    ids=["json", "expiry", "tool", "size"],
+    ids=["json", "expiry", "tool", "choice", "size"],
 )
 async def test_a_bad_request_for_a_secret(site, url, keys, body, status, cause):
     answer, error = await site.rest(url, SECRETS, keys.acme, data=io.BytesIO(body.encode()))

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gzip
 import ssl
 
 import aiohttp
@@ -11,9 +12,11 @@ from stayline import connect
 from tests.support.calls import ask
 from tests.support.command import admin, run, stayline
 from tests.support.sound import noise
-from tests.support.wire import DELTA, Wires
+from tests.support.wire import DELTA, UPGRADE, Wires
 from workers.adapters.echo import Echo
 from workers.adapters.parrot import Parrot
+
+GZIP = {"Content-Encoding": "gzip"}
 
 
 async def test_a_flood_is_slowed_and_told_and_its_neighbour_does_not_wait_behind_it(site):
@@ -36,6 +39,27 @@ async def test_a_paced_client_loses_nothing(site):
     while len(wire.audio) < len(audio):
         await wire.next()
     assert (wire.audio, len(wire.all("error"))) == (audio, 1)
+
+
+async def test_a_resume_brings_no_new_burst(site):
+    first = await site.ga(url := await site.serving(Echo(), max_event_rate=10))
+    await first.stream(bytes(380), 2)
+    await first.settle()
+    second = await site.ga(url, **first.place)
+    await second.stream(bytes(380), 2)
+    assert (await second.error())["code"] == "rate_limit_exceeded"
+
+
+async def test_tiny_frames_fill_the_buffer_as_larger_ones_would(site):
+    wire = await site.open(await site.serving(Parrot(), max_event_rate=10**6))
+    await wire.stream(bytes(2 * 65_537), 2)
+    assert (await wire.error())["code"] == "input_audio_buffer_full"
+
+
+async def test_a_compressed_body_is_not_inflated(site):
+    url = (await site.gateway()).url.replace("ws", "http") + "/v1/realtime/client_secrets"
+    async with site.http.post(url, data=gzip.compress(b"{}"), headers=GZIP) as response:
+        assert (await response.json())["error"]["code"] == "invalid_json"
 
 
 async def stranger(url, says=b""):
@@ -79,6 +103,18 @@ async def test_no_key_token_audio_or_words_reach_a_log_or_a_metric(stack, tmp_pa
                 gateway.url, f"GET /?api_key={broken}\r\n\r\n".encode()
             )
             assert b" 400 " in await reader.read()
+        offers = [f"openai-insecure-api-key.{key}", "realtime"]
+        lines = [*UPGRADE.items(), *(("Sec-WebSocket-Protocol", offer) for offer in offers)]
+        head = "".join(f"{name}: {value}\r\n" for name, value in lines)
+        for request in (
+            f"GET /v1/realtime?duplex=1 HTTP/1.1\r\n{head}",
+            "POST / HTTP/1.1\r\nExpect: \xff\r\n",
+        ):
+            reader, writer = await stranger(
+                gateway.url, f"{request}Host: x\r\n\r\n".encode("latin-1")
+            )
+            await reader.readline()
+            writer.close()
         await second.socket.close()
     exposed = str([(node.process.lines, await admin(node, "/metrics")) for node in nodes])
     assert "session resumed" in exposed

@@ -121,6 +121,10 @@ async def test_only_items_that_a_response_has_seen_make_way(site, count, length)
     for index in range(count + 1):
         await create(wire, str(index), text="x" * length)
     assert (await wire.error())["code"] == "conversation_full"
+    if count == 511:
+        await wire.append(b"aa")
+        await wire.send("input_audio_buffer.commit")
+        assert (await wire.error())["code"] == "conversation_full"
     puppet.play(None)
     await wire.send("response.create")
     await create(wire, "one more", text="x" * length)

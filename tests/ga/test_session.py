@@ -61,7 +61,7 @@ async def test_a_spoken_turn_with_transcripts_metadata_and_usage(site):
 
 async def test_a_function_call_and_its_output(site):
     wire = await site.ga(await site.serving(puppet := Puppet()))
-    await wire.update(tools=[WEATHER, WEATHER | {"name": "other"}])
+    await wire.update(tools=[WEATHER, nested(55) | {"name": "other"}])
     await wire.say("Rain?", respond=False)
     choice = {"type": "function", "name": "weather"}
     await wire.send("response.create", response={"tool_choice": choice})
@@ -125,6 +125,13 @@ async def test_telephone_audio(site, law, silence, loudest):
     assert np.abs(heard - tone(440, 24_000, 1))[500:-500].max() < 0.03
 
 
+def nested(depth):
+    schema = {"description": '[[[ \\" {{{ \\'}
+    for _ in range(depth):
+        schema = {"items": schema, "enum": ["]]]"]}
+    return WEATHER | {"parameters": schema}
+
+
 def item(**fields):
     return {"item": {"type": "message", "role": "user", "content": [], **fields}}
 
@@ -146,6 +153,13 @@ def item(**fields):
             "session.update",
             {"session": {"audio": {"input": {"format": {"type": "audio/pcm", "rate": 16_000}}}}},
             "unsupported_audio_format",
+        ),
+        ("session.update", {"session": {"tools": [nested(70)]}}, "invalid_tool"),
+        ("session.update", {"session": {"x": [0] * 2**18}}, "event_too_large"),
+        (
+            "conversation.item.create",
+            item(type="function_call_output", call_id="c", output="\0" * 50_000),
+            "item_too_large",
         ),
         ("barge_in", {}, "unknown_event"),
     ],

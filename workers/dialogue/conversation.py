@@ -67,10 +67,11 @@ class Conversation:
     def speech_spans(self) -> Iterator[Span]:
         return filter(None, (self._entries[place].speech for place in self._speech))
 
-    def check_room(self, item: Item) -> None:
+    def check_room(self, characters: int = 0) -> None:
         """The oldest items make way for new ones, but only once a response has seen them."""
         unseen = takewhile(lambda entry: not entry.is_answer, reversed(self._entries.values()))
-        if _is_too_much([item, *(entry.item for entry in unseen)], spare=1):
+        # The response will need a place too.
+        if _is_too_much([entry.item for entry in unseen], 2, characters):
             raise StaylineError(
                 "conversation_full",
                 f"At most {_MOST_ITEMS - 1} items and {_MOST_CHARACTERS} characters may wait "
@@ -163,6 +164,6 @@ class Conversation:
         self.update(self._entries[place].item.id, speech=None, audio=None)
 
 
-def _is_too_much(items: list[Item], spare: int = 0) -> bool:
-    characters = sum(len(item.call.arguments if item.call else item.text) for item in items)
-    return len(items) + spare > _MOST_ITEMS or characters > _MOST_CHARACTERS
+def _is_too_much(items: list[Item], more_items: int = 0, characters: int = 0) -> bool:
+    characters += sum(len(item.call.arguments if item.call else item.text) for item in items)
+    return len(items) + more_items > _MOST_ITEMS or characters > _MOST_CHARACTERS

@@ -60,6 +60,7 @@ class Dialogue:
             case events.InputAppend():
                 self._append(event, scored)
             case events.InputCommit():
+                self.conversation.check_room()
                 asked, usual = event.response_create, self.state.settings.auto_response
                 self.turn_taking.commit(respond=usual if asked is None else asked)
             case events.InputClear():
@@ -99,12 +100,12 @@ class Dialogue:
 
     def _update(self, asked: events.SessionConfig) -> None:
         """Clients send all their settings at once, so a locked one does not sink the others."""
-        current, locked = self.state.settings, self._turn.locked
-        violated = settings.violated(
-            locked, current, settings.updated(current, asked, self._capabilities)
-        )
-        allowed = replace(asked, **dict.fromkeys(violated))
-        self.state.settings = settings.updated(current, allowed, self._capabilities)
+        current = self.state.settings
+        wanted = settings.updated(current, asked, self._capabilities)
+        if violated := settings.violated(self._turn.locked, current, wanted):
+            allowed = replace(asked, **dict.fromkeys(violated))
+            wanted = settings.updated(current, allowed, self._capabilities)
+        self.state.settings = wanted
         if self.turn_taking.detection is None:
             self._turn.speech, self._turn.run_ms = None, 0
         self._dialect.emit(self._dialect.updated(self.state.settings))

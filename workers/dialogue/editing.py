@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import msgspec
+
 from stayline import FunctionCall, Item, StaylineError, events
 from workers.dialects.dialect import Dialect
 from workers.dialects.responses import item_info
@@ -13,7 +15,7 @@ from workers.dialogue.state import Entry, State, new_id
 _TEXT_PARTS = ("input_text", "output_text", "text")
 _SPOKEN_PARTS = ("input_audio", "output_audio", "audio")
 # Its events must stay under the 1 MiB that common WebSocket clients accept.
-_LONGEST_ITEM = 2**18
+_LARGEST_ITEM = 2**18
 
 
 class Editing:
@@ -36,9 +38,10 @@ class Editing:
             raise settings.lock_error(["instructions"])
         if item.role != "tool":
             self._hearing.require("audio" if item.audio else "text")
-        if len(item.call.arguments if item.call else item.text) > _LONGEST_ITEM:
-            raise StaylineError("item_too_large", f"An item is at most {_LONGEST_ITEM} characters")
-        self._conversation.check_room(item)
+        words = item.call.arguments if item.call else item.text
+        if len(msgspec.json.encode(words)) > _LARGEST_ITEM:
+            raise StaylineError("item_too_large", "An item's text is at most 256 KiB of JSON")
+        self._conversation.check_room(len(words))
         self.announce(item, self._hearing.add_item(Entry(item), after))
 
     def announce(self, item: Item, made_way: list[str]) -> None:

@@ -10,6 +10,7 @@ from workers.dialogue.state import Entry, Snapshot, State
 
 BUFFER_SECONDS = 300
 _BUFFER_BYTES = 32 * 2**20
+_LIGHTEST_FRAME = 512
 _MOST_FORMATS = 16
 _LIVE_BYTES = 2**20
 _LIVE_PARTS = 1024
@@ -47,8 +48,10 @@ class Hearing:
     def has_room_for(self, audio: Audio) -> bool:
         turn = self._turn
         # A proactive adapter hears audio as it comes, so none is kept for a commit.
-        return self._proactive or (
-            turn.buffer_bytes + len(audio.data) <= _BUFFER_BYTES
+        if self._proactive:
+            return audio.seconds <= BUFFER_SECONDS
+        return (
+            turn.buffer_bytes + _weight(audio) <= _BUFFER_BYTES
             and turn.buffer_seconds + audio.seconds <= BUFFER_SECONDS
         )
 
@@ -66,7 +69,7 @@ class Hearing:
                 )
             self._formats.append(audio.format)
         turn = self._turn
-        turn.buffer_bytes += len(audio.data)
+        turn.buffer_bytes += _weight(audio)
         turn.buffer_seconds += audio.seconds
         turn.heard_seconds += audio.seconds
         self._add(Part(turn.parts + 1, audio=audio))
@@ -81,7 +84,7 @@ class Hearing:
                 if turn.buffer_seconds - part.audio.seconds < seconds:
                     return
                 turn.buffer_after = part.number
-                turn.buffer_bytes -= len(part.audio.data)
+                turn.buffer_bytes -= _weight(part.audio)
                 turn.buffer_seconds -= part.audio.seconds
 
     def commit(self, item: Item) -> list[str]:
@@ -171,6 +174,11 @@ class Hearing:
         if self._proactive and part.number > self._position.consumed:
             self._live.extend(inputs)
             self._live_bytes += sum(_size(input) for _, input in inputs)
+
+
+def _weight(frame: Audio) -> int:
+    """Keeping a frame costs something, however short it is."""
+    return max(len(frame.data), _LIGHTEST_FRAME)
 
 
 def _size(input: Audio | Item) -> int:

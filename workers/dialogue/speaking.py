@@ -20,7 +20,6 @@ from workers.dialects import responses
 from workers.dialects.dialect import Dialect
 from workers.dialects.responses import Ending, scope
 from workers.dialogue import settings
-from workers.dialogue.chunks import check_chunk
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.conversion import Converter
 from workers.dialogue.hearing import Hearing
@@ -80,13 +79,12 @@ class Speaking:
         answer = Item(id=response.item_id, role="assistant", modality="text", status="in_progress")
         self._add(Entry(answer, is_answer=True, hidden=True))
 
-    def add(self, response: OpenResponse, chunk: Chunk) -> None:
-        """Raises, having changed nothing, at a chunk that cannot be sent."""
-        check_chunk(chunk)
+    def add(self, response: OpenResponse, chunk: Chunk, converted: Audio | None = None) -> None:
+        """`converted` is the chunk's audio in the client's format, if that has been done."""
         self._hearing.settle()
         match chunk:
             case Audio() if "audio" in response.modalities:
-                self._speak(response, chunk)
+                self._speak(response, chunk, converted)
             case Audio(transcript=text) | Text(text=text):
                 self._write(response, text)
             case InputTranscript():
@@ -138,9 +136,9 @@ class Speaking:
     def _mark(self, response: OpenResponse) -> Mark:
         return Mark(len(response.transcript), round(self._position.audio_seconds * 1000))
 
-    def _speak(self, response: OpenResponse, audio: Audio) -> None:
+    def _speak(self, response: OpenResponse, audio: Audio, converted: Audio | None) -> None:
         self._position.audio_bytes += len(audio.data)
-        pieces = self._converter.convert(audio, self._state.settings.output_format)
+        pieces = self._converter.convert(converted or audio, self._state.settings.output_format)
         if audio.transcript:
             # None of the words may stay behind in the resampler, where a takeover would lose them.
             pieces += self._converter.flush()

@@ -1,0 +1,100 @@
+"""The round trips of one call while another client floods the same gateway and worker."""
+
+import asyncio
+import base64
+import gc
+import json
+import multiprocessing
+import time
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import click
+import numpy as np
+
+from bench.callers import FRAME_BYTES, FRAME_SECONDS
+from stayline import connect, events
+from stayline_cli.local.stack import local_stack
+from stayline_cli.running import asynchronous
+from stayline_cli.terminal import ProgressLine, show_table
+
+
+def _append(size: int) -> dict[str, Any]:
+    return {"type": "input_audio_buffer.append", "audio": base64.b64encode(bytes(size)).decode()}
+
+
+def _tools(values: int) -> dict[str, Any]:
+    tool = {"type": "function", "name": "f", "parameters": {"enum": [0] * values}}
+    return {"type": "session.update", "session": {"tools": [tool]}}
+
+
+FLOODS = {
+    "none": None,
+    "tiny appends": lambda: _append(2),
+    "11 MB appends": lambda: _append(11_000_000),
+    "largest tools": lambda: _tools(130_000),
+    "15 MB of values": lambda: _tools(7_500_000),
+}
+
+
+def flood(url: str, name: str) -> None:
+    """In a process of its own, so that its work is not counted as the neighbour's delay."""
+    if (make := FLOODS[name]) is not None:
+        with suppress(ConnectionError):
+            asyncio.run(_flood(url, json.dumps(make(), separators=(",", ":"))))
+
+
+async def _flood(url: str, frame: str) -> None:
+    async def acknowledge() -> None:
+        async for message in socket:
+            if (number := message.json().get("server_event_seq")) is not None:
+                await socket.send_json({"type": "session.event_ack", "server_event_seq": number})
+
+    async with (
+        aiohttp.ClientSession() as http,
+        http.ws_connect(f"{url}/v1/realtime?model=echo") as socket,
+    ):
+        reading = asyncio.create_task(acknowledge())
+        while not reading.done():
+            await socket.send_str(frame)
+            await asyncio.sleep(0)
+
+
+async def round_trips(name: str, seconds: float) -> list[float]:
+    async with local_stack() as stack:
+        gateway, _ = await asyncio.gather(stack.gateway(), stack.worker("echo"))
+        flooder = multiprocessing.get_context("spawn").Process(
+            target=flood, args=(gateway.url, name), daemon=True
+        )
+        async with connect(gateway.url, model="echo") as call:
+            flooder.start()
+            times, end = [], time.monotonic() + seconds
+            while (sent := time.monotonic()) < end:
+                await call.append_audio(bytes(FRAME_BYTES))
+                while not isinstance(await anext(call), events.AudioDelta):
+                    pass
+                times.append((time.monotonic() - sent) * 1000)
+                await asyncio.sleep(FRAME_SECONDS)
+        flooder.kill()
+        return times
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--seconds", type=click.FloatRange(1), default=10, help="For each flood.")
+@asynchronous
+async def main(seconds: float) -> None:
+    """Report the neighbour's round trip under each flood, in ms."""
+    gc.freeze()
+    rows = []
+    with ProgressLine() as progress:
+        for name in FLOODS:
+            progress.update(name)
+            times = await round_trips(name, seconds)
+            p50, p99, most = (round(ms, 1) for ms in np.percentile(times, [50, 99, 100]))
+            rows.append({"flood": name, "p50": p50, "p99": p99, "max": most})
+    show_table(list(rows[0]), rows)
+
+
+if __name__ == "__main__":
+    main()
