@@ -32,9 +32,9 @@ def _tools(values: int) -> dict[str, Any]:
 FLOODS = {
     "none": None,
     "tiny appends": lambda: _append(2),
-    "11 MB appends": lambda: _append(11_000_000),
+    "256 KiB events": lambda: _append(196_000),
+    "15 MiB events": lambda: _append(11_700_000),
     "largest tools": lambda: _tools(130_000),
-    "15 MB of values": lambda: _tools(7_500_000),
 }
 
 

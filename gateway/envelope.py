@@ -6,7 +6,7 @@ import msgspec
 
 from broker.hold import byte_size
 from stayline import StaylineError
-from stayline.events import MAX_EVENT_BYTES, decode_client_event
+from stayline.events import decode_client_event
 
 _NUMBER = re.compile(r'"client_event_seq"\s*:\s*([0-9]{1,15})\b')
 
@@ -28,20 +28,20 @@ class Rejected(Exception):
 _decode = msgspec.json.Decoder(Envelope).decode
 
 
-def peek(text: str) -> Envelope:
+def peek(text: str, largest: int) -> Envelope:
     try:
         envelope = _decode(text)
     except (msgspec.DecodeError, RecursionError):
         envelope = None
-    if byte_size(text) > MAX_EVENT_BYTES:
-        raise Rejected(too_large(), envelope or _salvage(text))
+    if byte_size(text) > largest:
+        raise Rejected(too_large(largest), envelope or _salvage(text))
     if envelope is None:
         raise Rejected(_diagnose(text), _salvage(text))
     return envelope
 
 
-def too_large() -> StaylineError:
-    return StaylineError("event_too_large", "An event may be at most 15 MiB")
+def too_large(largest: int) -> StaylineError:
+    return StaylineError("event_too_large", f"An event may be at most {largest / 2**20:.3g} MiB")
 
 
 def _diagnose(text: str) -> StaylineError:

@@ -158,7 +158,7 @@ async def _first_event(socket: Socket) -> tuple[str, Envelope] | None:
             await socket.send_event(error_event(binary_frame()))
         elif message.type is WSMsgType.TEXT:
             try:
-                return message.data, peek(message.data)
+                return message.data, peek(message.data, socket.largest_event)
             except Rejected as rejected:
                 # Only a session can use up its number.
                 if (number := rejected.envelope.client_event_seq) is not None:

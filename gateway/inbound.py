@@ -93,7 +93,7 @@ class Inbound:
 
     def _route(self, text: str) -> None:
         try:
-            envelope = peek(text)
+            envelope = peek(text, self._socket.largest_event)
         except Rejected as rejected:
             return self._reject(rejected)
         try:

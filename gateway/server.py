@@ -83,7 +83,8 @@ class Gateway:
         return handle
 
     async def _realtime(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        socket, transport = Socket(offered_protocols(request)), request.transport
+        socket = Socket(offered_protocols(request), self._settings.max_event_size)
+        transport = request.transport
         if not socket.can_prepare(request):
             raise StaylineError("not_a_websocket", "/v1/realtime is a WebSocket endpoint")
         if self._drain.begun:

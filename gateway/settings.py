@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from broker import Timeouts
+from stayline.events import MAX_EVENT_BYTES
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
@@ -14,6 +15,7 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     backpressure_timeout: float = 30
     handshake_timeout: float = 10
     max_unauthenticated: int = 4096
+    max_event_size: int = MAX_EVENT_BYTES
     max_event_rate: int = 1000
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] | None = ()

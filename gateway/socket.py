@@ -10,8 +10,6 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from gateway.envelope import too_large
 from stayline import StaylineError, events
 
-# Up to here an event that is too large can be read, refused and survived.
-_LARGEST_FRAME = 2 * events.MAX_EVENT_BYTES
 _GOODBYE_TIMEOUT = 2.0
 
 
@@ -30,7 +28,8 @@ def binary_frame() -> StaylineError:
 
 
 class Socket(web.WebSocketResponse):
-    def __init__(self, offered_protocols: list[str]) -> None:
+    def __init__(self, offered_protocols: list[str], largest_event: int) -> None:
+        self.largest_event = largest_event
         # A browser insists that one of its own be chosen. The shortest is not the one with a key.
         protocols = sorted(offered_protocols, key=lambda name: (name != "realtime", len(name)))[:1]
         # Pongs are receipts, so they must reach us. Audio does not repay compression.
@@ -40,7 +39,8 @@ class Socket(web.WebSocketResponse):
             autoping=False,
             autoclose=False,
             compress=False,
-            max_msg_size=_LARGEST_FRAME,
+            # Up to here an event that is too large can be read, refused and survived.
+            max_msg_size=2 * largest_event,
         )
 
     async def send_event(self, event: events.ServerEvent) -> None:
@@ -53,7 +53,7 @@ class Socket(web.WebSocketResponse):
         if code == WSCloseCode.MESSAGE_TOO_BIG and not self.closed:
             message = b"event_too_large"
             with suppress(ConnectionError):
-                await self.send_event(error_event(too_large()))
+                await self.send_event(error_event(too_large(self.largest_event)))
         return await super().close(code=code, message=message, drain=drain)
 
     async def goodbye(

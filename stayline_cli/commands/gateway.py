@@ -71,6 +71,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     default=_DEFAULTS.max_event_rate,
     help="Events a second from one socket, beyond a burst of 20 s of them.",
 )
+@flag(
+    "--max-event-size",
+    type=click.IntRange(2**16, _DEFAULTS.max_event_size),
+    default=_DEFAULTS.max_event_size,
+    help="In bytes. Other calls wait while a large event passes.",
+)
 @server_flags(admin_port=9080)
 def gateway(
     host: str,
@@ -89,6 +95,7 @@ def gateway(
     takeover_timeout: float,
     max_session_length: float | None,
     max_event_rate: int,
+    max_event_size: int,
     **common: Any,
 ) -> None:
     """Serve clients' WebSockets."""
@@ -114,6 +121,7 @@ def gateway(
         default_model=default_model,
         queue_limit=queue_limit,
         drain_timeout=flags.drain_timeout,
+        max_event_size=max_event_size,
         max_event_rate=max_event_rate,
         allowed_origins=tuple(origin.rstrip("/").lower() for origin in allow_origin),
         # Beyond loopback it has names that it cannot know, unless it is told them.

@@ -138,3 +138,11 @@ async def test_tls(stack, tmp_path):
     trust = ssl.create_default_context(cafile=certificate)
     async with connect(gateway.url, model="parrot", ssl=trust) as call:
         assert await ask(call, "hello") == "hello"
+
+
+async def test_the_largest_event_can_be_lowered(site):
+    wire = await site.ga(await site.serving(Echo(), max_event_size=2**18))
+    await wire.append(bytes(200_000))
+    assert (await wire.error())["message"] == "An event may be at most 0.25 MiB"
+    await wire.append(bytes(190_000))
+    await wire.until(DELTA)

@@ -47,9 +47,7 @@ def python(client, python_with):
     return python_with(client.requirements)
 
 
-async def test_a_whole_call(client, python, stack, store, tmp_path, monkeypatch):
-    # A worker that detects turns with Silero loads onnxruntime, which reports to its makers.
-    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+async def test_a_whole_call(client, python, stack, store, tmp_path):
     key = add_key(keys := tmp_path / "keys.toml", "acme")
     gateway, first = await asyncio.gather(
         # Neither limit is ever reached, so only a hang-up can end the call.
