@@ -1,6 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist worksteal
+# More than two cores' worth, since many tests wait for real time to pass.
+PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
 .PHONY: demo voice test test-all lint bench redis
 

@@ -1,8 +1,9 @@
 """What apps and adapters import: the client, the adapter interface, events and errors."""
 
+from typing import TYPE_CHECKING
+
 from stayline import events
 from stayline._adapter import Adapter
-from stayline._client import Call, connect
 from stayline._contexts import (
     CloseContext,
     InputContext,
@@ -35,6 +36,19 @@ from stayline._conversation import (
 )
 from stayline._errors import ConnectionFailed, ErrorInfo, EventGap, SessionEnded, StaylineError
 from stayline._sound import Audio, AudioFormat, Encoding
+
+if TYPE_CHECKING:
+    from stayline._client import Call, connect
+else:
+
+    def __getattr__(name: str) -> object:
+        """The client is imported on first use: its HTTP library takes longer than all the rest."""
+        if name not in ("Call", "connect"):
+            raise AttributeError(f"module 'stayline' has no attribute {name!r}")
+        from stayline import _client
+
+        return getattr(_client, name)
+
 
 __version__ = "0.1.0"
 

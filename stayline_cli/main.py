@@ -1,27 +1,45 @@
 """The entry point: whatever a user can get wrong ends here as one line."""
 
 import sys
+from importlib import import_module
 from typing import NoReturn
 
 import click
 
 from stayline import StaylineError, __version__
-from stayline_cli.commands.check_adapter import check_adapter
-from stayline_cli.commands.demo import demo
-from stayline_cli.commands.dev import dev
-from stayline_cli.commands.fleet import gateways, workers
-from stayline_cli.commands.gateway import gateway
-from stayline_cli.commands.keys import keys
-from stayline_cli.commands.sessions import sessions
-from stayline_cli.commands.talk import talk
-from stayline_cli.commands.worker import worker
 from stayline_cli.terminal import complain
 
 _INTERRUPTED = 130
+_MODULES = {
+    "demo": "demo",
+    "dev": "dev",
+    "talk": "talk",
+    "gateway": "gateway",
+    "worker": "worker",
+    "sessions": "sessions",
+    "workers": "fleet",
+    "gateways": "fleet",
+    "keys": "keys",
+    "check-adapter": "check_adapter",
+}
+
+
+class _Commands(click.Group):
+    """Imports only the command that is run: a gateway has no use for a worker's libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = import_module(f"stayline_cli.commands.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
+        return command
 
 
 @click.group(
-    commands=[demo, dev, talk, gateway, worker, sessions, workers, gateways, keys, check_adapter],
+    cls=_Commands,
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__, message="%(prog)s %(version)s")

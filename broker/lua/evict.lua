@@ -7,7 +7,7 @@
 -- A crash this soon after a takeover is the second in quick succession.
 local QUICK_MS = 10000
 local SHORTEST_PROBATION_MS = 1000
-local AT_ONCE_MS = 1000
+local AT_ONCE_MS = 500
 local BRIEF_PATIENCE_MS = 250
 local IDLE_MS = 5000
 
@@ -34,7 +34,8 @@ local function judge(worker)
   -- A suspect is cleared once its next worker has lasted twice as long as this one did.
   local probation_ms = math.max(2 * (now - lease.claimed_at), SHORTEST_PROBATION_MS)
   -- Two crashes some seconds apart may be chance, and not worth a long silence in every call.
-  local may_be_chance = tonumber(lease.crashes) == 1 and now - lease.claimed_at > AT_ONCE_MS
+  local lasted_ms = (worker.seen_at or 0) - lease.claimed_at
+  local may_be_chance = tonumber(lease.crashes) == 1 and lasted_ms > AT_ONCE_MS
   local patience_ms = may_be_chance and BRIEF_PATIENCE_MS or lease.takeover_timeout_ms / 2
   release({crashes = lease.crashes + 1, probation_ms = probation_ms, crashed_in = operation},
           math.floor(patience_ms))

@@ -9,7 +9,8 @@ local shard, processes, fleet, present, feed, orders = unpack(KEYS)
 
 hear(shard, call.timeout_ms)
 redis.call('ZADD', processes, now + call.timeout_ms, call.process)
-redis.call('HSET', fleet, call.process, call.description)
+redis.call('HSET', fleet, call.process,
+           string.format('{"seen_at":%d,%s', now, call.description:sub(2)))
 if call.model then redis.call('HSET', shard, 'model:' .. call.model, now) end
 -- Only a process that was present at its last heartbeat can be missed.
 redis.call(is_present(call.channel) and 'SADD' or 'SREM', present, call.process)

@@ -78,6 +78,8 @@ async def test_a_script_whose_reply_is_lost_takes_effect_once(site, proxy, scrip
     first.drop()
     await lease_where(site.store, first.session_id, state="detached")
     second = await site.resume(url, first)
+    await second.send("session.heartbeat")
+    await second.until("session.heartbeat_ack")
     await second.append(noise(96, 3))
     await second.send("session.close")
     await second.closed()

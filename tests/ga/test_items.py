@@ -38,14 +38,14 @@ async def history(site, wire, puppet):
 
 async def test_items_are_inserted_retrieved_and_deleted(site):
     wire = await site.ga(await site.serving(puppet := Puppet()))
-    for id, after in [("b", None), ("d", None), ("a", "root"), ("c", "b"), ("e", None)]:
+    for id, after in [("b", None), ("d", None), ("root", "root"), ("c", "b"), ("e", None)]:
         await create(wire, id, previous_item_id=after)
     await wire.send("conversation.item.delete", item_id="d")
     await wire.send("conversation.item.retrieve", item_id="c")
     assert (await wire.until("conversation.item.retrieved"))["item"]["content"][0]["text"] == "c"
     previous = [event["previous_item_id"] for event in wire.all("conversation.item.added")]
     assert previous == [None, "b", None, "b", "d"]
-    assert await history(site, wire, puppet) == ["a", "b", "c", "e"]
+    assert await history(site, wire, puppet) == ["root", "b", "c", "e"]
 
 
 async def test_an_item_may_hold_speech(site):

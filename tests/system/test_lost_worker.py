@@ -153,7 +153,7 @@ async def test_calls_made_suspects_by_two_chance_kills_all_go_on(stack, store):
     async with calling([gateway.url], 8) as callers:
         for _ in range(2):
             worker, doomed = await stack.worker("echo"), worker
-            await outlast(store, 1)
+            await outlast(store, 1.5)
             await doomed.process.kill()
             await until_metric(worker, "stayline_worker_sessions", 8)
         assert all([lease.probation_ms async for lease in store.sessions()])

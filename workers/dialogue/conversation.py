@@ -84,7 +84,7 @@ class Conversation:
         places = list(self._entries)
         self._put(place, entry)
         if after is not None:
-            first_later = places.index(self._places[after]) + 1 if after in self._places else 0
+            first_later = 0 if after == "root" else places.index(self._places[after]) + 1
             for later in places[first_later:]:
                 self._entries[later] = self._entries.pop(later)
         self._load_speech(place)
