@@ -39,6 +39,8 @@ class Look(Message, kw_only=True):
     process: str
     used: int
     slots: int
+    at_least: int
+    """How many it takes even if that is more than its share."""
 
 
 class Post(Message, kw_only=True):

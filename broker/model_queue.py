@@ -16,6 +16,9 @@ from broker.tenure import Tenure
 # The bell is only the fast path, so a worker looks this often regardless.
 _POLL = 1.0
 _POLL_WHILE_WAITING = 0.02
+# If nobody takes the other shares for so long, the lighter worker may be frozen. This counts looks
+# and not time, so that a pause of Redis or of the whole host is held against nobody.
+_PATIENT_LOOKS = 20
 
 
 class Offer(NamedTuple):
@@ -43,6 +46,7 @@ class ModelQueue:
         self._holdings = holdings
         self._home = home
         self._bell = asyncio.Event()
+        self._left_waiting = self._looks_in_vain = 0
 
     def ring(self) -> None:
         self._bell.set()
@@ -54,7 +58,8 @@ class ModelQueue:
         self._bell.clear()
 
     async def look(self, used: int, slots: int) -> Offer:
-        look = messages.Look(process=self._process, used=used, slots=slots)
+        overdue = self._looks_in_vain >= _PATIENT_LOOKS
+        look = messages.Look(process=self._process, used=used, slots=slots, at_least=int(overdue))
         replies = await asyncio.gather(
             *(
                 self._store.script(
@@ -69,11 +74,14 @@ class ModelQueue:
         queued = sorted((one.score, one.session) for offer in offers for one in offer.queued)
         # Each shard works out the share from the same loads, so their answers do not add up.
         share = max(len(offer.queued) for offer in offers)
+        waiting, before = sum(offer.waiting for offer in offers), self._left_waiting
+        self._left_waiting = waiting - share
+        self._looks_in_vain = self._looks_in_vain + 1 if waiting >= before > 0 else 0
         return Offer(
             sessions=[session for _, session in queued[:share]],
             suspects=[session for offer in offers for session in offer.suspects],
             overdue_suspects=[session for offer in offers for session in offer.overdue_suspects],
-            waiting=sum(offer.waiting for offer in offers),
+            waiting=waiting,
             room=min(offer.free for offer in offers) - sum(offer.moving for offer in offers),
         )
 

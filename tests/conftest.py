@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from broker import open_store
@@ -5,7 +7,15 @@ from stayline_cli.local.redis import own_redis
 from stayline_cli.local.stack import local_stack
 from tests.support.keys import check_ga_events, check_nothing_is_stranded
 from tests.support.proxy import proxied
+from tests.support.sdk_types import validators
 from tests.support.site import open_site
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warmed_up():
+    """Servers share this process with the tests, whose imports and garbage must not stall them."""
+    validators()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,6 @@
 
 local processes, queue, loads = unpack(KEYS)
 
--- While sessions wait, a worker with room looks many times a second. One that has let this long
--- pass may be frozen, and no share is kept for it.
-local ATTENTIVE_MS = 500
--- Past this wait a session goes to any worker with a slot, whatever the reason.
-local FAIRNESS_MS = 2000
 -- A worker looks at least once a second.
 local LOAD_LIFE_MS = 2500
 local MOST = 64
@@ -29,29 +24,18 @@ local waiting = redis.call('ZCARD', queue)
 local offer = {waiting = waiting}
 if waiting == 0 and call.slots > 0 then return answer('ok', {offer = offer}) end
 
-local function queued_at(score)
-  return score < 0 and score + TAKEOVER_LEAD or score
-end
-
-local found = redis.call('ZRANGE', queue, -TAKEOVER_LEAD, '+inf', 'BYSCORE',
-                         'LIMIT', 0, math.max(math.min(free, MOST), 0), 'WITHSCORES')
-local waiting_since = found[2] and queued_at(tonumber(found[2])) or now
-
 local used, slots = 0, 0
-offer.free = 0
 local flat = redis.call('HGETALL', loads)
 for index = 1, #flat, 2 do
   local load = cjson.decode(flat[index + 1])
   local alive_until = tonumber(redis.call('ZSCORE', processes, flat[index])) or 0
   if flat[index] == call.process or alive_until > now and now - load.at < LOAD_LIFE_MS then
-    offer.free = offer.free + load.slots - load.used
-    if now - math.max(load.at, waiting_since) < ATTENTIVE_MS then
-      used, slots = used + load.used, slots + load.slots
-    end
+    used, slots = used + load.used, slots + load.slots
   else
     redis.call('HDEL', loads, flat[index])
   end
 end
+offer.free = slots - used
 offer.moving = redis.call('ZCOUNT', queue, '-inf', 0)
 if free <= 0 then return answer('ok', {offer = offer}) end
 
@@ -62,12 +46,14 @@ offer.suspects, offer.overdue_suspects = suspects(-TAKEOVER_LEAD), suspects(now 
 
 local waiting_suspects = redis.call('ZCOUNT', queue, '-inf', -TAKEOVER_LEAD)
 local share = math.ceil((used + waiting - waiting_suspects) * call.slots / slots) - call.used
+local found = redis.call('ZRANGE', queue, -TAKEOVER_LEAD, '+inf', 'BYSCORE',
+                         'LIMIT', 0, math.min(free, MOST), 'WITHSCORES')
 offer.queued = {}
 for index = 1, #found / 2 do
   local score = tonumber(found[index * 2])
   -- A new session may not take a slot that a suspect is waiting for.
   if score > 0 and index > offer.free - waiting_suspects then break end
-  if index > share and now - queued_at(score) < FAIRNESS_MS then break end
+  if index > math.max(share, call.at_least) then break end
   offer.queued[index] = {session = found[index * 2 - 1], score = score}
 end
 return answer('ok', {offer = offer})

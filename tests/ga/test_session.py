@@ -226,8 +226,8 @@ async def test_an_end_that_was_not_asked_for_is_an_error_and_a_close(site, limit
 
 async def test_refusals_come_before_the_upgrade(site):
     await site.worker(Parrot(), slots=1)
-    wire = await site.ga(url := (await site.gateway(queue=0.2)).url)
-    full = await site.refusal(url)
+    wire = await site.ga(url := (await site.gateway()).url)
+    full = await site.refusal((await site.gateway(queue=0.2)).url)
     assert (full.status, full.error["code"]) == (429, "resource_exhausted")
     assert (full.error["type"], full.headers["Retry-After"]) == ("rate_limit_error", "1")
     for options, status, code in [

@@ -10,15 +10,17 @@ EXTENSIONS = {
 
 
 @cache
-def _validator():
+def validators():
     from openai.types.realtime import RealtimeServerEvent
     from pydantic import TypeAdapter
 
     members = RealtimeServerEvent.__origin__
     kinds = {kind.model_fields["type"].annotation.__args__[0]: kind for kind in members.__args__}
+    for kind in kinds.values():
+        kind.model_rebuild()
     return {name: TypeAdapter(kind) for name, kind in kinds.items()}
 
 
 def validate(frame):
     if (kind := json.loads(frame)["type"]) not in EXTENSIONS:
-        _validator()[kind].validate_json(frame, strict=True)
+        validators()[kind].validate_json(frame, strict=True)

@@ -70,12 +70,12 @@ async def test_a_repeated_order_is_obeyed_once_and_a_lapsed_one_never(site):
 
 async def test_a_drain_with_nowhere_to_go_serves_on_and_claims_nothing(site):
     worker = await site.worker(Parrot(), drain_timeout=60)
-    url = (await site.gateway(queue=0.5)).url
+    url, impatient = (await site.gateway()).url, (await site.gateway(queue=0.5)).url
     leaving, staying = await site.open(url), await site.open(url)
     assert "no worker has room" in (await order(site, worker, "drain")).detail
     await leaving.send("session.close")
     await leaving.closed()
-    assert (await (await site.ask(url)).error())["code"] == "resource_exhausted"
+    assert (await (await site.ask(impatient)).error())["code"] == "resource_exhausted"
     await staying.settle()
     assert (await site.store.lease(staying.session_id)).term == 1
     await site.worker(Parrot())
@@ -168,3 +168,14 @@ async def test_a_sleep_that_failed_is_tried_again_and_one_that_hangs_is_noticed(
     assert not (await order(site, worker, "sleep")).ok
     await fleet.give_order(site.store, "sleep", [worker.broker.process], 30)
     await until(lambda: not worker.service.healthy)
+
+
+async def test_no_share_is_kept_for_a_worker_that_looks_but_never_claims(site):
+    stuck, _ = await site.worker(Parrot()), await site.worker(Parrot())
+    url = (await site.gateway(queue=20)).url
+
+    async def never(session_id):
+        await asyncio.sleep(0.01)
+
+    stuck.broker.queue.claim = never
+    await asyncio.gather(*(site.open(url) for _ in range(6)))
