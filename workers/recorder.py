@@ -14,8 +14,10 @@ from workers.dialogue.turn_taking import Scored
 from workers.metrics import RESPONSES
 
 # A takeover replays the appends since the last checkpoint, so these bound its work.
-_CHECKPOINT_COMMANDS = 256
+_CHECKPOINT_COMMANDS = 64
 _CHECKPOINT_BYTES = 256 * 1024
+# A snapshot costs far more than replaying an append does.
+_CHECKPOINTS_PER_SNAPSHOT = 4
 
 _SESSION_ENDED = Ending("incomplete", "session_ended")
 
@@ -25,7 +27,7 @@ class Recorder:
         self._tenure = tenure
         self._differ = Differ(stored)
         self._checkpoint_due = False
-        self._commands = self._bytes = 0
+        self._commands = self._bytes = self._runs = 0
         kind = Ga if tenure.lease.dialect == "ga" else Duplex
         self.dialect = kind(tenure.session_id, tenure.lease.model, capabilities, self._emit)
         state = stored or State(settings=self.dialect.initial_settings())
@@ -33,19 +35,17 @@ class Recorder:
         tenure.standing = self._standing
 
     def apply(self, command: Command, scored: Scored) -> bool:
-        """Returns whether the command calls for a checkpoint."""
+        """Returns whether the command calls for a snapshot."""
         self.dialogue.apply(command, scored)
         self._commands += 1
         self._bytes += command.size
-        due = (
-            not isinstance(command.event, events.InputAppend)
-            or self._commands >= _CHECKPOINT_COMMANDS
-            or self._bytes >= _CHECKPOINT_BYTES
-        )
-        if due:
-            self._commands = self._bytes = 0
-            self.checkpoint_soon()
-        return due
+        due = not isinstance(command.event, events.InputAppend) or self._bytes >= _CHECKPOINT_BYTES
+        if not due and self._commands < _CHECKPOINT_COMMANDS:
+            return False
+        self._commands = self._bytes = 0
+        self._runs = 0 if due else (self._runs + 1) % _CHECKPOINTS_PER_SNAPSHOT
+        self.checkpoint_soon()
+        return self._runs == 0
 
     def checkpoint_soon(self) -> None:
         self._checkpoint_due = True
