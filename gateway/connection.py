@@ -48,7 +48,7 @@ class Connection:
         self._tasks = anyio.create_task_group()
         self._last_event = ""
         self._news = asyncio.Event()
-        self._running = self._sent_away = self._hung_up = False
+        self._running = self.sent_away = self._hung_up = False
         self._speaks_ga = attachment.lease.dialect == "ga"
         self._log = structlog.get_logger().bind(
             session=attachment.session_id, generation=attachment.fence.number
@@ -65,7 +65,7 @@ class Connection:
 
     def send_away(self) -> None:
         """Ask the client to resume elsewhere. What it sends until it hears that is still stored."""
-        self._sent_away = True
+        self.sent_away = True
         self._outbox.say_goodbye(WSCloseCode.SERVICE_RESTART)
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _CLOSE_TIMEOUT)
 
@@ -110,7 +110,7 @@ class Connection:
             self._inbound.handle(self._admission.first_event)
         with suppress(ConnectionError):
             code = await self._inbound.run()
-            self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self._sent_away
+            self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self.sent_away
         self._scope.cancel()
 
     async def _ping(self) -> None:

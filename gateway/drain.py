@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from weakref import WeakSet
 
 import anyio
 import structlog
@@ -24,7 +23,6 @@ class Drain:
         self.done = asyncio.Event()
         self._sockets = sockets
         self._deadline = math.inf
-        self._sent_away: WeakSet[Connection] = WeakSet()
         self._count = 0
         self._first_round = asyncio.Event()
 
@@ -37,7 +35,7 @@ class Drain:
 
     async def report(self) -> str:
         await self._first_round.wait()
-        staying = sum(c is not None and c not in self._sent_away for c in self._sockets.values())
+        staying = sum(c is not None and not c.sent_away for c in self._sockets.values())
         rest = f"serving {staying} that may not resume until its deadline" if staying else "exiting"
         return f"sent {self._count} socket(s) away; {rest}"
 
@@ -61,12 +59,11 @@ class Drain:
         connections = [
             connection
             for connection in self._sockets.values()
-            if connection and connection.will_resume and connection not in self._sent_away
+            if connection and connection.will_resume and not connection.sent_away
         ]
         began = anyio.current_time()
         for index, connection in enumerate(connections):
             gap = min(_LONGEST_GAP, min(_SPREAD, (self._deadline - began) / 2) / len(connections))
             await anyio.sleep_until(began + index * gap)
             connection.send_away()
-            self._sent_away.add(connection)
             self._count += 1

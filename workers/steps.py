@@ -106,5 +106,4 @@ def failure(error: BaseException, step: Step) -> BaseException:
     if isinstance(error, StaylineError):
         return error
     cause = f"{type(error).__name__}: {error}".removesuffix(": ")
-    printable = cause.encode(errors="replace").decode()
-    return StaylineError("engine_error", f"The model failed in {step.name}. {printable}")
+    return StaylineError("engine_error", f"The model failed in {step.name}. {cause}")

@@ -45,9 +45,6 @@ class LocalStack:
     async def worker(self, adapter: str, *flags: str) -> Node:
         return await self._start("worker", [f"--adapter={adapter}", *flags], ())
 
-    def gateway_at(self, url: str) -> Node:
-        return next(node for node in self.nodes.values() if node.url == url)
-
     async def kill(self) -> None:
         with anyio.CancelScope(shield=True):
             for child in self.children:

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from gateway.keys import add_key
 from tests.peers.caller import calling, seen
 from tests.peers.scripted import WORD_MS, WORDS_BEFORE_STALL, words
 from tests.support.command import until_admin
+from tests.support.keys import check_ga_events
 from tests.support.waiting import lease_where, until
 
 # The limit includes installing a client.
@@ -45,6 +47,22 @@ def client(request):
 @pytest.fixture
 def python(client, python_with):
     return python_with(client.requirements)
+
+
+@pytest.fixture(autouse=True)
+async def every_event_is_valid(redis):
+    """A long call's events are trimmed before the test ends, but not within 5 s of being sent."""
+
+    async def check():
+        while True:
+            await check_ga_events(redis.url)
+            await asyncio.sleep(1)
+
+    checking = asyncio.create_task(check())
+    yield
+    checking.cancel()
+    with suppress(asyncio.CancelledError):
+        await checking
 
 
 async def test_a_whole_call(client, python, stack, store, tmp_path):

@@ -79,7 +79,8 @@ class Hearing:
         turn = self._turn
         if self._proactive:
             turn.buffer_seconds = min(turn.buffer_seconds, seconds)
-        for part in () if self._proactive else self._state.ledger.parts(self.buffer):
+            return
+        for part in self._state.ledger.parts(self.buffer):
             if part.audio is not None:
                 if turn.buffer_seconds - part.audio.seconds < seconds:
                     return
