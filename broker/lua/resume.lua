@@ -6,6 +6,9 @@
 --@include call lease
 
 if not lease.state then return answer('unknown_session') end
+if lease.ended_at and now > lease.ended_at + lease.disconnect_grace_ms then
+  return answer('unknown_session')
+end
 if lease.gateway_owner == call.owner then
   return with_lease((lease.gateway or lease.state == 'ended') and 'ok' or 'fenced')
 end

@@ -112,3 +112,11 @@ async def test_a_heartbeat_that_waits_for_redis_does_not_stop_the_reading(site, 
     assert "session.heartbeat_ack" not in wire.types
     proxy.flow()
     await wire.until("session.heartbeat_ack")
+
+
+async def test_an_end_stays_readable_past_a_short_grace_but_cannot_be_resumed(site):
+    wire = await site.open(url := await site.serving(Puppet(), disconnect_grace=0.05))
+    await site.store.end(wire.session_id, "operator_close")
+    await outlast(site.store, 0.1)
+    assert (await site.store.lease(wire.session_id)).reason == "operator_close"
+    assert (await (await site.resume(url, wire)).error())["code"] == "session_resume_expired"

@@ -1,5 +1,8 @@
 --@include log
 
+-- However short the grace, a busy holder must still find the end, or it takes the session for lost.
+local LEAST_KEPT_MS = 5000
+
 local function closing_event(event_type, reason, retryable)
   -- A GA client knows no event for an end, unless it has itself sent `session.close`.
   if lease.dialect == 'ga' and not lease.closing_at then
@@ -42,6 +45,7 @@ local function finish(event_type, reason, retryable)
   redis.call('ZREM', keys.queue, session)
   redis.call('ZREM', keys.tenancies, lease.tenant .. '/' .. session)
   redis.call('UNLINK', keys.commands, keys.checkpoint)
-  redis.call('PEXPIRE', keys.lease, lease.disconnect_grace_ms)
-  redis.call('PEXPIRE', keys.events, lease.disconnect_grace_ms)
+  local kept_ms = math.max(lease.disconnect_grace_ms, LEAST_KEPT_MS)
+  redis.call('PEXPIRE', keys.lease, kept_ms)
+  redis.call('PEXPIRE', keys.events, kept_ms)
 end
