@@ -16,25 +16,33 @@ FORMAT = AudioFormat()
 FRAME_BYTES = FORMAT.byte_count(FRAME_SECONDS)
 
 
-class Caller:
+class Listener:
+    def __init__(self) -> None:
+        self.arrivals: list[float] = []
+        self.finishing = False
+
+    def longest_silence(self, since: float) -> float:
+        return max(b - a for a, b in itertools.pairwise(self.arrivals) if b > since)
+
+
+class Caller(Listener):
     """Streams noise to `echo` in real time until it is told to finish."""
 
     model = "echo"
 
     def __init__(self, call: Call, seed: int) -> None:
+        super().__init__()
         self.call = call
         self.sent = bytearray()
         self.received = bytearray()
-        self.arrivals: list[float] = []
         self.responses: list[events.ResponseInfo] = []
-        self.finishing = False
         self._chance = random.Random(seed)
 
     async def speak(self) -> None:
         # Real callers are not in step with each other.
-        began = anyio.current_time() + self._chance.uniform(0, FRAME_SECONDS)
+        began = time.monotonic() + self._chance.uniform(0, FRAME_SECONDS)
         for index in itertools.count():
-            await asyncio.sleep(began + index * FRAME_SECONDS - anyio.current_time())
+            await asyncio.sleep(began + index * FRAME_SECONDS - time.monotonic())
             await self._append(FRAME_BYTES)
             if self.finishing:
                 return await self.call.commit()
@@ -56,9 +64,6 @@ class Caller:
         whole = isinstance(event, events.ResponseDone) and event.response.status == "completed"
         if not whole or len(self.responses) != 1 or self.received != self.sent:
             raise AssertionError(f"Sent {len(self.sent)} bytes, got {len(self.received)}: {event}")
-
-    def longest_silence(self, since: float) -> float:
-        return max(b - a for a, b in itertools.pairwise(self.arrivals) if b > since)
 
 
 class ParrotCaller(Caller):
@@ -92,7 +97,7 @@ async def calling(
             caller.finishing = True
 
 
-async def all_hear_more(callers: Sequence[Caller], deltas: int = 5) -> None:
+async def all_hear_more(callers: Sequence[Listener], deltas: int = 5) -> None:
     """Wait until each has had so many more deltas."""
     for caller, wanted in [(caller, len(caller.arrivals) + deltas) for caller in callers]:
         while len(caller.arrivals) < wanted:

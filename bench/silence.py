@@ -9,11 +9,14 @@ import click
 import numpy as np
 
 from bench.callers import all_hear_more, calling
+from bench.light_callers import calling_lightly
 from stayline_cli.local.stack import local_stack
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, show_table
 
-FAULTS: dict[str, tuple[str, signal.Signals] | None] = {
+Fault = tuple[str, signal.Signals] | None
+
+FAULTS: dict[str, Fault] = {
     "none": None,
     "gateway-killed": ("gateway", signal.SIGKILL),
     "gateway-drained": ("gateway", signal.SIGTERM),
@@ -26,14 +29,15 @@ _WARM_UP = 3.5
 _AFTERMATH = 1.5
 
 
-async def silences(fault: tuple[str, signal.Signals] | None, calls: int) -> list[float]:
+async def silences(fault: Fault, calls: int, client: str) -> list[float]:
     """Every call is on the process that goes. Each is checked byte for byte."""
     slots = f"--slots={calls}"
     async with local_stack() as stack:
         worker, gateway, spare = await asyncio.gather(
             stack.worker("echo", slots), stack.gateway(), stack.gateway()
         )
-        async with calling([gateway.url, spare.url], calls) as callers:
+        urls = [gateway.url, spare.url]
+        async with (calling_lightly if client == "light" else calling)(urls, calls) as callers:
             await stack.worker("echo", slots)
             await asyncio.sleep(_WARM_UP)
             struck_at = time.monotonic()
@@ -51,8 +55,14 @@ async def silences(fault: tuple[str, signal.Signals] | None, calls: int) -> list
 @click.argument("faults", nargs=-1, type=click.Choice(list(FAULTS)))
 @click.option("--calls", type=click.IntRange(1), default=50)
 @click.option("--rounds", type=click.IntRange(1), default=10, help="Each has a fresh stack.")
+@click.option(
+    "--client",
+    type=click.Choice(["light", "stayline"]),
+    default="light",
+    help="All callers share one process, so with `stayline` they mostly wait for each other.",
+)
 @asynchronous
-async def main(faults: tuple[str, ...], calls: int, rounds: int) -> None:
+async def main(faults: tuple[str, ...], calls: int, rounds: int, client: str) -> None:
     """Report the longest gap between two audio deltas of a call, in ms. With no fault it is 20."""
     # Or this process's own collections would be heard as silence.
     gc.freeze()
@@ -62,7 +72,7 @@ async def main(faults: tuple[str, ...], calls: int, rounds: int) -> None:
             heard: list[float] = []
             for index in range(rounds):
                 progress.update(name, f"round {index + 1} of {rounds}")
-                heard += await silences(FAULTS[name], calls)
+                heard += await silences(FAULTS[name], calls, client)
             p50, p99, most = (round(ms) for ms in np.percentile(heard, [50, 99, 100]))
             rows.append({"fault": name, "calls": len(heard), "p50": p50, "p99": p99, "max": most})
     show_table(list(rows[0]), rows)

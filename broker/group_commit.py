@@ -1,6 +1,7 @@
 """Group commit: what gathered while one script was in flight goes out in the next."""
 
 import asyncio
+from contextlib import suppress
 from typing import Protocol
 
 import structlog
@@ -42,6 +43,9 @@ class GroupCommit:
 
     async def run(self) -> None:
         async with self._link:
+            # A spare's first write comes in a rush, which should not wait for a connection.
+            with suppress(StaylineError):
+                await self._link.call(("PING",))
             while True:
                 await self._work.wait()
                 writers, writes = self._gather()

@@ -11,9 +11,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from broker import messages
+from broker.chores import Spawn
 from broker.group_commit import GroupCommit
 from broker.lease import Counter, Lease
-from broker.log_reader import Deliver, LogReader, Spawn
+from broker.log_reader import Deliver, LogReader
 from broker.messages import Copy, LogName, Write, WriteResult
 from broker.store import Store
 from stayline import StaylineError
@@ -58,6 +59,8 @@ class Hold(ABC):
         self.session_id = lease.id
         self.fence = lease.fence(self.counter)
         self.loss: Loss | None = None
+        self.is_level = False
+        """Whether `listen` can do without reading the log, since the feed will bring all."""
         self._home = home
         self.shard = home.store.shard(lease.id)
         self._route = lease.route
@@ -65,7 +68,7 @@ class Hold(ABC):
         self._reader: LogReader | None = None
         self._on_loss: Callable[[Loss], None] | None = None
         self._in_flight: Write | None = None
-        self._refused = False
+        self._refused = self._introduced = False
         self._settled = asyncio.Event()
         # An upper bound on the log's unconsumed bytes. Redis is asked only when it looks high.
         self._stored_backlog = 0
@@ -89,13 +92,18 @@ class Hold(ABC):
             caught_up=self._check_ended,
             broken=self._lose_state,
         )
-        self._reader.catch_up()
+        if not self.is_level:
+            self._reader.catch_up()
 
     def offer(self, copy: Copy) -> None:
+        if copy.writer is not None:
+            self._expect(copy.writer)
         if self._reader is not None:
             self._reader.offer(copy)
+        self.is_level = False
 
     def catch_up(self) -> None:
+        self.is_level = False
         if self._reader is not None:
             self._reader.catch_up()
 
@@ -139,6 +147,8 @@ class Hold(ABC):
             return None
         if self._in_flight is None and self._has_unsent():
             self._in_flight = self._take()
+            if not self._introduced and self._in_flight.entries:
+                self._introduced, self._in_flight.writer = True, self.lease.holder(self.counter)
         return self._in_flight
 
     def settle(self, result: WriteResult) -> None:
@@ -150,8 +160,7 @@ class Hold(ABC):
                 self._stored(write)
             case "misrouted":
                 write.reader = result.reader
-                other_end = "worker" if self.counter == "generation" else "gateway"
-                self._route = replace(self._route, **{other_end: result.reader})
+                self._expect(result.reader)
             case "fenced" | "ended":
                 self._refused = True
                 self.catch_up()
@@ -161,6 +170,10 @@ class Hold(ABC):
         self._settled.set()
         if self._in_flight is not None or self._has_unsent():
             self._home.commits.enqueue(self)
+
+    def _expect(self, reader: str | None) -> None:
+        other_end = "worker" if self.counter == "generation" else "gateway"
+        self._route = replace(self._route, **{other_end: reader})
 
     async def _next_settle(self) -> None:
         self._settled.clear()

@@ -3,18 +3,27 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from broker import messages
+from broker.chores import Spawn
 from broker.hold import Hold
 from broker.keys import ShardKeys
 from broker.lease import Counter, new_owner
-from broker.log_reader import Spawn
 from broker.store import Store
 from stayline import StaylineError
 
 _RECONCILE_INTERVAL = 5.0
 _PAGE = 1000
+
+
+@dataclass(eq=False)
+class Acquisition:
+    owner: str = field(default_factory=new_owner)
+    missed_news: bool = False
+    """Whether the feed may have had something for the session while the call was in flight."""
 
 
 class Holdings:
@@ -25,7 +34,7 @@ class Holdings:
         self._spawn = spawn
         # For a moment a session can have two: a socket, and the one that replaces it.
         self._holds: dict[str, list[Hold]] = {}
-        self._owners_in_flight: set[str] = set()
+        self._in_flight: dict[str, list[Acquisition]] = {}
 
     def __len__(self) -> int:
         return len(self._holds)
@@ -40,28 +49,34 @@ class Holdings:
     def route(self, copy: messages.Copy) -> None:
         for hold in self._holds.get(copy.session, ()):
             hold.offer(copy)
+        for acquisition in self._in_flight.get(copy.session, ()):
+            acquisition.missed_news = True
 
     def catch_up(self, shard: ShardKeys) -> None:
         for hold in self._in(shard):
             hold.catch_up()
+        for acquisition in chain.from_iterable(self._in_flight.values()):
+            acquisition.missed_news = True
 
     def _in(self, shard: ShardKeys) -> list[Hold]:
         return [hold for holds in self._holds.values() for hold in holds if hold.shard is shard]
 
     @contextmanager
-    def acquiring(self, session_id: str, *, opening: bool = False) -> Iterator[str]:
+    def acquiring(self, session_id: str, *, opening: bool = False) -> Iterator[Acquisition]:
         """Make an owner id for a call. One that is cancelled or unanswered may still have landed,
         so it is undone."""
-        owner = new_owner()
-        self._owners_in_flight.add(owner)
+        in_flight = self._in_flight.setdefault(session_id, [])
+        in_flight.append(acquisition := Acquisition())
         try:
-            yield owner
+            yield acquisition
         except BaseException as error:
             if not isinstance(error, StaylineError) or error.retryable:
                 self._spawn(partial(self._disown, session_id, end=opening))
             raise
         finally:
-            self._owners_in_flight.discard(owner)
+            in_flight.remove(acquisition)
+            if not in_flight:
+                del self._in_flight[session_id]
 
     async def _disown(self, session_id: str, *, end: bool = False) -> None:
         """Give up a lease that names this process although nothing here holds it."""
@@ -70,7 +85,7 @@ class Holdings:
             fence = lease.fence(self._counter)
             if (
                 lease.holder(self._counter) != self._process
-                or fence.owner in self._owners_in_flight
+                or any(call.owner == fence.owner for call in self._in_flight.get(session_id, ()))
                 or any(hold.fence == fence for hold in self._holds.get(session_id, ()))
             ):
                 return

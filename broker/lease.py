@@ -29,6 +29,20 @@ class Route(Struct, frozen=True, omit_defaults=True):
     worker: str | None = None
 
 
+class Whereabouts(Struct, frozen=True, array_like=True):
+    """As much of a lease as a resume must know beforehand."""
+
+    tenant: str
+    generation: int
+    model: str
+    gateway: str | None
+    worker: str | None
+
+    @property
+    def route(self) -> Route:
+        return Route(self.model, self.gateway, self.worker)
+
+
 class Timeouts(Struct, frozen=True, kw_only=True):
     """A session's deadlines, in seconds. They are fixed when it opens."""
 

@@ -1,8 +1,8 @@
 """Follows one session's log: from the feed while that is in step, else from the log itself."""
 
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
+from broker.chores import Spawn
 from broker.lease import Lease
 from broker.link import Backoff
 from broker.messages import Copy, LogName
@@ -11,8 +11,6 @@ from stayline import StaylineError
 
 Deliver = Callable[[int, list[str]], None]
 """Takes the number of the first entry, and entries that follow one another from there."""
-
-Spawn = Callable[[Callable[[], Coroutine[Any, Any, None]]], object]
 
 _MOST_EARLY = 16
 

@@ -144,6 +144,8 @@ class Write(Message, kw_only=True):
     """The process whose feed was declared for this write."""
     first: int
     entries: list[str]
+    writer: str | None = None
+    """A holder names itself once, so that the other end's next write need not be misrouted."""
 
 
 class Append(Write, kw_only=True):
@@ -226,3 +228,4 @@ class Copy(Message, kw_only=True):
     session: str
     first: int = 0
     entries: list[str] = []
+    writer: str | None = None

@@ -87,8 +87,8 @@ class ModelQueue:
 
     async def claim(self, session_id: str) -> Tenure | None:
         """Returns `None` if another worker was quicker."""
-        with self._holdings.acquiring(session_id) as owner:
-            call = messages.Claim(session=session_id, worker=self._process, owner=owner)
+        with self._holdings.acquiring(session_id) as acquisition:
+            call = messages.Claim(session=session_id, worker=self._process, owner=acquisition.owner)
             reply = await self._store.attempt(call, Route(self._model))
             if reply.outcome != "ok" or reply.lease is None:
                 return None

@@ -10,8 +10,8 @@ import msgspec
 import structlog
 
 from broker import messages
+from broker.chores import Spawn
 from broker.fleet import Ack, Order
-from broker.log_reader import Spawn
 from broker.store import Store
 from stayline import StaylineError
 

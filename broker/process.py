@@ -1,5 +1,6 @@
 """A gateway's or a worker's membership of the fleet."""
 
+import asyncio
 import random
 import re
 import zlib
@@ -12,13 +13,14 @@ from anyio.abc import TaskGroup
 
 from broker import messages
 from broker.attachment import Attachment
+from broker.chores import Chores
 from broker.feed import FeedReader
 from broker.fleet import Member, Role, State
 from broker.group_commit import GroupCommit
 from broker.hold import Home
-from broker.holdings import Holdings
+from broker.holdings import Acquisition, Holdings
 from broker.keys import ShardKeys, new_process_id, new_session_id
-from broker.lease import Quota, Route, Timeouts, digest, milliseconds, new_token
+from broker.lease import Lease, Quota, Route, Timeouts, digest, milliseconds, new_token
 from broker.link import Link
 from broker.liveness import Liveness
 from broker.model_queue import ModelQueue
@@ -42,10 +44,13 @@ class Broker:
         self.process = process
         self.member = member
         self._tasks = tasks
+        failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._chores = Chores(failure.set_exception)
+        tasks.start_soon(self._watch_chores, failure)
         self._liveness = liveness
         self._model = model = member.model
         self.holdings = Holdings(
-            store, process, "generation" if model is None else "term", tasks.start_soon
+            store, process, "generation" if model is None else "term", self._chores.start
         )
         self.queue = (
             None if model is None else ModelQueue(store, process, model, self.holdings, self._home)
@@ -54,6 +59,12 @@ class Broker:
         liveness.on_orders = self.orders.receive
         self._feeds = [self._start_feed(shard) for shard in store.shards]
         self._homes = [self._start_commits(shard) for shard in store.shards]
+
+    async def _watch_chores(self, failure: asyncio.Future[None]) -> None:
+        try:
+            await asyncio.shield(failure)
+        finally:
+            self._chores.cancel()
 
     def _start_feed(self, shard: ShardKeys) -> FeedReader:
         feed = FeedReader(
@@ -71,7 +82,7 @@ class Broker:
         script = "append" if self._model is None else "commit"
         commits = GroupCommit(Link(self.store.endpoint, "write"), shard, script)
         self._tasks.start_soon(commits.run)
-        return Home(self.store, commits, self._tasks.start_soon, self.holdings.forget)
+        return Home(self.store, commits, self._chores.start, self.holdings.forget)
 
     def _home(self, session_id: str) -> Home:
         return self._homes[self.store.shard(session_id).number]
@@ -103,11 +114,11 @@ class Broker:
         # One script can count only within one shard, so a tenant with a quota keeps to one.
         draw = random.getrandbits(32) if quota == _NO_QUOTA else zlib.crc32(tenant.encode())
         session_id, token = new_session_id(draw % len(self._homes)), new_token()
-        with self.holdings.acquiring(session_id, opening=True) as owner:
+        with self.holdings.acquiring(session_id, opening=True) as acquisition:
             call = messages.Open(
                 session=session_id,
                 gateway=self.process,
-                owner=owner,
+                owner=acquisition.owner,
                 token=digest(token),
                 tenant=tenant,
                 dialect=dialect,
@@ -122,9 +133,7 @@ class Broker:
                 opens_per_minute=quota.opens_per_minute,
             )
             lease = await self.store.call(call, Route(model))
-            attachment = Attachment(self._home(session_id), lease, 0, token)
-            self.holdings.add(attachment)
-            return attachment
+            return self._attach(lease, 0, token, acquisition)
 
     async def resume(
         self,
@@ -139,15 +148,15 @@ class Broker:
 
         A session that has just ended can be resumed too, but only to replay its events.
         """
-        current = await self.store.lease(session_id)
+        current = await self.store.whereabouts(session_id)
         if current.tenant != tenant:
             raise error_for(messages.Reply(outcome="unknown_session"))
         next_token = new_token()
-        with self.holdings.acquiring(session_id) as owner:
+        with self.holdings.acquiring(session_id) as acquisition:
             call = messages.Resume(
                 session=session_id,
                 gateway=self.process,
-                owner=owner,
+                owner=acquisition.owner,
                 generation=current.generation if generation is None else generation,
                 token=digest(token),
                 new_token=digest(next_token),
@@ -159,10 +168,15 @@ class Broker:
                 if error.code != "fenced":
                     raise
                 raise _resume_conflict(generation) from None
-            token = next_token if lease.gateway_owner == owner else token
-            attachment = Attachment(self._home(session_id), lease, cursor, token)
-            self.holdings.add(attachment)
-            return attachment
+            token = next_token if lease.gateway_owner == acquisition.owner else token
+            return self._attach(lease, cursor, token, acquisition)
+
+    def _attach(self, lease: Lease, cursor: int, token: str, how: Acquisition) -> Attachment:
+        attachment = Attachment(self._home(lease.id), lease, cursor, token)
+        has_news = how.missed_news or cursor != lease.events_head or lease.state == "ended"
+        attachment.is_level = not has_news
+        self.holdings.add(attachment)
+        return attachment
 
 
 def _resume_conflict(expected_generation: int | None) -> StaylineError:

@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+import msgspec
+
 from broker import messages
 from broker.keys import LAYOUT_VERSION, ShardKeys, layout_key, shard_of
-from broker.lease import Fence, Lease, Route
+from broker.lease import Fence, Lease, Route, Whereabouts
 from broker.link import Backoff, Caller, Command, Endpoint, Unavailable, shared_link
 from broker.messages import ControlCall, LogName, Reply
 from broker.refusals import error_for
@@ -83,6 +85,16 @@ class Store:
 
     async def lease(self, session_id: str) -> Lease:
         return await self.call(messages.Read(session=session_id))
+
+    async def whereabouts(self, session_id: str) -> Whereabouts:
+        key = self.shard(session_id).lease(session_id)
+        fields = await self.command("HMGET", key, *Whereabouts.__struct_fields__)
+        try:
+            return msgspec.convert([f and f.decode() for f in fields], Whereabouts, strict=False)
+        except (msgspec.ValidationError, UnicodeError):
+            # It is gone or damaged, and reading all of it says which.
+            lease = await self.lease(session_id)
+            return Whereabouts(*(getattr(lease, name) for name in Whereabouts.__struct_fields__))
 
     async def page(self, session_id: str, log: LogName, after: int) -> Reply:
         """The lease, with the next entries that the log still holds after a number."""

@@ -64,11 +64,16 @@ class Tenure(Hold):
             self._wanted = True
             self._home.commits.enqueue(self)
 
+    @property
+    def _turn_is_full(self) -> bool:
+        return len(self._events) >= _TURN_ENTRIES or self._event_bytes >= _TURN_BYTES
+
+    def lacks_room(self, most_unacknowledged: int) -> bool:
+        return self._turn_is_full or self.may_be_over(most_unacknowledged)
+
     async def wait_for_room(self, most_unacknowledged: int) -> None:
         """A commit cannot be split, so it stays small only if its producers wait here."""
-        while self.loss is None and (
-            len(self._events) >= _TURN_ENTRIES or self._event_bytes >= _TURN_BYTES
-        ):
+        while self.loss is None and self._turn_is_full:
             await self._next_settle()
         await self.wait_under(most_unacknowledged)
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -110,6 +111,7 @@ def _host_of(url: str) -> str:
     return ""
 
 
+@lru_cache(maxsize=64)
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -1,15 +1,14 @@
 """One attached socket, from its greeting to its goodbye."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
 
 import anyio
 import structlog
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from broker import Loss
+from broker.chores import Chores
 from gateway.greeting import greeting
 from gateway.handshake import Admission
 from gateway.inbound import Inbound
@@ -35,20 +34,18 @@ class Connection:
         self._attachment = attachment = admission.attachment
         self._settings = settings
         self._receipts = Receipts(admission.resumed_from or 0)
-        self._outbox = Outbox(socket, self._receipts, self._greeting)
-        self._inbound = Inbound(
-            socket,
-            attachment,
-            self._outbox,
-            self._receipts,
-            settings,
-            self._spawn,
-        )
+        self._loop = asyncio.get_running_loop()
         self._scope = anyio.CancelScope()
-        self._tasks = anyio.create_task_group()
+        self._chores = Chores(self._on_failure)
+        spawn = self._chores.start
+        self._outbox = Outbox(
+            socket, self._receipts, greeting=self._greeting, spawn=spawn, on_done=self._scope.cancel
+        )
+        self._inbound = Inbound(socket, attachment, self._outbox, self._receipts, settings, spawn)
+        self._ping_timer: asyncio.TimerHandle | None = None
         self._last_event = ""
         self._news = asyncio.Event()
-        self._running = self.sent_away = self._hung_up = False
+        self.sent_away = self._hung_up = False
         self._speaks_ga = attachment.lease.dialect == "ga"
         self._log = structlog.get_logger().bind(
             session=attachment.session_id, generation=attachment.fence.number
@@ -67,7 +64,7 @@ class Connection:
         """Ask the client to resume elsewhere. What it sends until it hears that is still stored."""
         self.sent_away = True
         self._outbox.say_goodbye(WSCloseCode.SERVICE_RESTART)
-        self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _CLOSE_TIMEOUT)
+        self._scope.deadline = min(self._scope.deadline, self._loop.time() + _CLOSE_TIMEOUT)
 
     async def run(self, request: web.Request) -> None:
         """Raises if the socket has yet to be upgraded, and the session never begins."""
@@ -76,15 +73,15 @@ class Connection:
             if not self._socket.prepared:
                 await self._upgrade(request)
             with self._scope, SOCKETS.track_inprogress():
-                async with self._tasks as tasks:
-                    self._running = True
-                    tasks.start_soon(self._read)
-                    tasks.start_soon(self._ping)
-                    with suppress(ConnectionError):
-                        await self._outbox.run()
-                    self._scope.cancel()
+                self._ping()
+                self._outbox.open()
+                await self._read()
         finally:
-            loss, self._running = self._attachment.loss, False
+            self._outbox.close()
+            self._chores.cancel()
+            if self._ping_timer is not None:
+                self._ping_timer.cancel()
+            loss = self._attachment.loss
             await self._leave()
             if self._socket.prepared:
                 await self._say_goodbye(loss)
@@ -101,9 +98,9 @@ class Connection:
             self._news.clear()
         await self._socket.prepare(request)
 
-    def _spawn(self, chore: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        if self._running and not self._scope.cancel_called:
-            self._tasks.start_soon(chore)
+    def _on_failure(self, error: BaseException) -> None:
+        self._log.error("socket failed", exc_info=error)
+        self._scope.cancel()
 
     async def _read(self) -> None:
         if self._admission.first_event is not None:
@@ -111,20 +108,22 @@ class Connection:
         with suppress(ConnectionError):
             code = await self._inbound.run()
             self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self.sent_away
-        self._scope.cancel()
 
-    async def _ping(self) -> None:
-        while not self._receipts.silent:
-            self._outbox.control(WSMsgType.PING, b"%d" % self._receipts.sent)
-            await asyncio.sleep(self._settings.ping_interval)
-            self._receipts.on_ping_due()
-            self._attachment.acknowledge(self._receipts.received)
+    def _ping(self) -> None:
+        self._outbox.control(WSMsgType.PING, b"%d" % self._receipts.sent)
+        self._ping_timer = self._loop.call_later(self._settings.ping_interval, self._on_ping_due)
+
+    def _on_ping_due(self) -> None:
+        self._receipts.on_ping_due()
+        self._attachment.acknowledge(self._receipts.received)
+        if not self._receipts.silent:
+            return self._ping()
         self._log.info("client missed its pongs")
         self._scope.cancel()
 
     def _deliver(self, first: int, entries: list[str]) -> None:
-        self._outbox.add_logged(entries)
         self._last_event = entries[-1]
+        self._outbox.add_logged(entries)
         self._news.set()
 
     def _greeting(self) -> bytes | None:
@@ -140,7 +139,7 @@ class Connection:
         self._news.set()
         if loss.kind == "ended":
             self._outbox.finish()
-            self._scope.deadline = anyio.current_time() + _LAST_EVENTS_TIMEOUT
+            self._scope.deadline = self._loop.time() + _LAST_EVENTS_TIMEOUT
         else:
             self._scope.cancel()
 

@@ -7,8 +7,8 @@ import anyio
 from aiohttp import WSMsgType
 
 from broker import Attachment
+from broker.chores import Spawn
 from broker.lease import Activity
-from broker.log_reader import Spawn
 from gateway.envelope import Envelope, InputNumbers, Rejected, peek
 from gateway.metrics import EVENTS_RECEIVED
 from gateway.outbox import Outbox
@@ -79,7 +79,7 @@ class Inbound:
                 await self._stall()
             if self._outbox.full:
                 await self._outbox.wait_for_room()
-            if await self._pace.take(len(message.data)):
+            if self._pace.charge(len(message.data)) and await self._pace.pause():
                 # Its pongs are waiting behind its events.
                 self._receipts.heard()
         return message.data if message.type is WSMsgType.CLOSE else None

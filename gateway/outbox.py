@@ -3,27 +3,43 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from aiohttp import WSMsgType
 
+from broker.chores import Spawn
 from gateway.metrics import EVENTS_SENT
 from gateway.receipts import Receipts
-from gateway.socket import Socket, render
+from gateway.socket import Socket, framed, render
 from stayline import events
 
 _MOST_REPLIES = 64
 _INPUT_ACK_INTERVAL = 0.25
+_WRITE_BYTES = 64 * 1024
 
 
 class Outbox:
     """Logged events are bounded by the worker, which pauses at 8 MiB unacknowledged. Replies are
-    bounded by `wait_for_room`. Of pings, pongs and input acks only the newest is kept."""
+    bounded by `wait_for_room`. Of pings, pongs and input acks only the newest is kept.
 
-    def __init__(self, socket: Socket, receipts: Receipts, greeting: Callable[[], bytes | None]):
+    Whatever is added is written at once, unless the client has fallen behind.
+    """
+
+    def __init__(
+        self,
+        socket: Socket,
+        receipts: Receipts,
+        *,
+        greeting: Callable[[], bytes | None],
+        spawn: Spawn,
+        on_done: Callable[[], None],
+    ) -> None:
         self.greeted = False
         self._socket = socket
         self._receipts = receipts
         self._greeting = greeting
+        self._spawn = spawn
+        self._on_done = on_done
         self._logged: deque[str] = deque()
         self._replies: deque[bytes] = deque()
         self._control: dict[WSMsgType, bytes] = {}
@@ -31,21 +47,27 @@ class Outbox:
         self._input_ack_timer: asyncio.TimerHandle | None = None
         self._input_ack_due = False
         self._close_frame: bytes | None = None
-        self._finished = False
-        self._work = asyncio.Event()
+        self._open = self._draining = self._finished = False
         self._room = asyncio.Event()
+
+    def open(self) -> None:
+        self._open = True
+        self._write()
+
+    def close(self) -> None:
+        self._open = False
 
     def add_logged(self, entries: list[str]) -> None:
         self._logged.extend(entries)
-        self._work.set()
+        self._write()
 
     def reply(self, event: events.ServerEvent) -> None:
         self._replies.append(render(event))
-        self._work.set()
+        self._write()
 
     def control(self, kind: WSMsgType, payload: bytes) -> None:
         self._control[kind] = payload
-        self._work.set()
+        self._write()
 
     def acknowledge_input(self, number: int) -> None:
         """The first ack goes at once. Those that follow it closely are merged."""
@@ -57,20 +79,20 @@ class Outbox:
         self._input_ack_timer = None
         if self._input_stored > released:
             self._input_ack_due = True
-            self._work.set()
             self._input_ack_timer = asyncio.get_running_loop().call_later(
                 _INPUT_ACK_INTERVAL, self._release_input_ack, self._input_stored
             )
+            self._write()
 
     def say_goodbye(self, code: int) -> None:
         """Send a close frame next, and nothing after it. The socket can still be read."""
         self._close_frame = code.to_bytes(2) + b"resume"
-        self._work.set()
+        self._write()
 
     def finish(self) -> None:
-        """Make `run` return once it has written what it has."""
+        """Call `on_done` once all has been written."""
         self._finished = True
-        self._work.set()
+        self._write()
 
     @property
     def full(self) -> bool:
@@ -81,35 +103,50 @@ class Outbox:
             self._room.clear()
             await self._room.wait()
 
-    async def run(self) -> None:
-        while True:
-            self._work.clear()
-            while (frame := self._next_frame()) is not None:
-                await self._socket.send_frame(*frame)
-                if frame[1] is WSMsgType.CLOSE:
-                    await asyncio.Event().wait()
-            if self._finished:
-                return
-            await self._work.wait()
+    def _write(self) -> None:
+        while self._open and not self._draining:
+            if self._socket.is_congested:
+                self._draining = True
+                self._spawn(self._write_when_drained)
+            elif not (frames := self._next_frames()):
+                return self._on_done() if self._finished else None
+            elif not self._socket.write_frames(frames):
+                self._open = False
+                self._on_done()
 
-    def _next_frame(self) -> tuple[bytes, WSMsgType] | None:
+    async def _write_when_drained(self) -> None:
+        with suppress(ConnectionError):
+            await self._socket.drained()
+        self._draining = False
+        self._write()
+
+    def _next_frames(self) -> bytes:
+        """Several in one write, since a system call costs more than all else that is done here."""
+        frames, size = [], 0
+        while self._open and size < _WRITE_BYTES and (frame := self._next_frame()) is not None:
+            frames.append(frame)
+            size += len(frame)
+        return b"".join(frames)
+
+    def _next_frame(self) -> bytes | None:
         if self._control:
             kind, payload = self._control.popitem()
-            return payload, kind
+            return framed(payload, kind)
         if not self.greeted:
             greeting = self._greeting()
             self.greeted = greeting is not None
-            return None if greeting is None else (greeting, WSMsgType.TEXT)
+            return None if greeting is None else framed(greeting)
         if self._input_ack_due:
             self._input_ack_due = False
-            return render(events.InputAck(client_event_seq=self._input_stored)), WSMsgType.TEXT
+            return framed(render(events.InputAck(client_event_seq=self._input_stored)))
         if self._close_frame is not None:
-            return self._close_frame, WSMsgType.CLOSE
+            self._open = False
+            return framed(self._close_frame, WSMsgType.CLOSE)
         if self._replies:
             self._room.set()
-            return self._replies.popleft(), WSMsgType.TEXT
+            return framed(self._replies.popleft())
         if self._logged:
             self._receipts.sent += 1
             EVENTS_SENT.inc()
-            return self._logged.popleft().encode(), WSMsgType.TEXT
+            return framed(self._logged.popleft().encode())
         return None

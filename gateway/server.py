@@ -83,7 +83,7 @@ class Gateway:
         return handle
 
     async def _realtime(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        socket = Socket(offered_protocols(request), self._settings.max_event_size)
+        socket = Socket(request, offered_protocols(request), self._settings.max_event_size)
         transport = request.transport
         if not socket.can_prepare(request):
             raise StaylineError("not_a_websocket", "/v1/realtime is a WebSocket endpoint")

@@ -1,6 +1,7 @@
 """A client's WebSocket."""
 
 import secrets
+import struct
 from contextlib import suppress
 
 import anyio
@@ -11,6 +12,18 @@ from gateway.envelope import too_large
 from stayline import StaylineError, events
 
 _GOODBYE_TIMEOUT = 2.0
+_FINAL = 0x80
+_MEDIUM_HEADER, _LONG_HEADER = struct.Struct("!BBH").pack, struct.Struct("!BBQ").pack
+
+
+def framed(payload: bytes, kind: WSMsgType = WSMsgType.TEXT) -> bytes:
+    """A server's frame, as in RFC 6455. aiohttp can write only one at a time, from a task."""
+    size = len(payload)
+    if size < 126:
+        return bytes((_FINAL | kind, size)) + payload
+    if size < 2**16:
+        return _MEDIUM_HEADER(_FINAL | kind, 126, size) + payload
+    return _LONG_HEADER(_FINAL | kind, 127, size) + payload
 
 
 def render(event: events.ServerEvent) -> bytes:
@@ -28,8 +41,12 @@ def binary_frame() -> StaylineError:
 
 
 class Socket(web.WebSocketResponse):
-    def __init__(self, offered_protocols: list[str], largest_event: int) -> None:
+    def __init__(
+        self, request: web.Request, offered_protocols: list[str], largest_event: int
+    ) -> None:
         self.largest_event = largest_event
+        self._connection = request.protocol
+        self._stream = request.writer
         # A browser insists that one of its own be chosen. The shortest is not the one with a key.
         protocols = sorted(offered_protocols, key=lambda name: (name != "realtime", len(name)))[:1]
         # Pongs are receipts, so they must reach us. Audio does not repay compression.
@@ -42,6 +59,21 @@ class Socket(web.WebSocketResponse):
             # Up to here an event that is too large can be read, refused and survived.
             max_msg_size=2 * largest_event,
         )
+
+    @property
+    def is_congested(self) -> bool:
+        return self._connection.writing_paused and self._connection.connected
+
+    async def drained(self) -> None:
+        await self._stream.drain()
+
+    def write_frames(self, frames: bytes) -> bool:
+        """Returns whether the socket was still open."""
+        transport = self._connection.transport
+        if self.closed or transport is None or transport.is_closing():
+            return False
+        transport.write(frames)
+        return True
 
     async def send_event(self, event: events.ServerEvent) -> None:
         await self.send_frame(render(event), WSMsgType.TEXT)

@@ -13,6 +13,8 @@ from stayline._errors import SessionEnded, StaylineError
 from stayline._sequencing import EventCursor, MissedEvent, UnackedInput
 
 _ACK_EVERY = 32
+_ACK_BYTES = 256 * 1024
+_TICK = 1.0
 
 
 class Line:
@@ -32,7 +34,7 @@ class Line:
         self._input = UnackedInput()
         self._cursor = EventCursor()
         self._inbox: deque[events.ServerEvent] = deque()
-        self._acked = 0
+        self._acked = self._unacked_bytes = 0
         self._arrived = asyncio.Event()
         self._stored = asyncio.Event()
         self._sendable = asyncio.Event()
@@ -55,13 +57,18 @@ class Line:
         while not self._inbox:
             if self.ending is not None:
                 return None
-            if self._cursor.consumed > self._acked + _ACK_EVERY:
+            if self._owes_ack:
                 self._sendable.set()
             await _next(self._arrived)
         event = self._inbox.popleft()
         if event.server_event_seq is not None:
             self._cursor.consumed = event.server_event_seq
         return event
+
+    @property
+    def _owes_ack(self) -> bool:
+        owed = self._cursor.consumed - self._acked
+        return owed > _ACK_EVERY or (owed > 0 and self._unacked_bytes >= _ACK_BYTES)
 
     async def wait_ended(self) -> None:
         while self.ending is None:
@@ -108,6 +115,7 @@ class Line:
             with suppress(MissedEvent, msgspec.DecodeError, aiohttp.ClientError, OSError):
                 async for message in socket:
                     if message.type is aiohttp.WSMsgType.TEXT:
+                        self._unacked_bytes += len(message.data)
                         self._accept(events.decode_server_event(message.data))
                     if self.ending is not None:
                         break
@@ -143,22 +151,30 @@ class Line:
         loop = asyncio.get_running_loop()
         # The first ack, even of nothing, retires the old token and says that this client acks.
         self._acked, last_heartbeat = -1, loop.time()
+        ticked = True
+
+        def tick() -> None:
+            nonlocal ticked
+            ticked = True
+            self._sendable.set()
+
         # A failed write needs no handling: the reader sees the same failure and resumes.
         with suppress(aiohttp.ClientError, OSError):
             while True:
                 self._sendable.clear()
                 frames = self._input.take_unsent()
-                if self._cursor.consumed > self._acked:
-                    self._acked = self._cursor.consumed
+                if self._owes_ack or (ticked and self._cursor.consumed > self._acked):
+                    self._acked, self._unacked_bytes = self._cursor.consumed, 0
                     frames.append(_encode(events.EventAck(server_event_seq=self._acked)))
-                if self._keepalive and loop.time() - last_heartbeat >= self._keepalive:
-                    last_heartbeat = loop.time()
-                    frames.append(_encode(events.SessionHeartbeat()))
+                if ticked:
+                    ticked = False
+                    loop.call_later(min(self._keepalive or _TICK, _TICK), tick)
+                    if self._keepalive and loop.time() - last_heartbeat >= self._keepalive:
+                        last_heartbeat = loop.time()
+                        frames.append(_encode(events.SessionHeartbeat()))
                 for frame in frames:
                     await socket.send_frame(frame, aiohttp.WSMsgType.TEXT)
-                timer = loop.call_later(min(self._keepalive or 1, 1), self._sendable.set)
                 await self._sendable.wait()
-                timer.cancel()
 
 
 _encode = msgspec.json.encode

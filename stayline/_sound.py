@@ -26,7 +26,7 @@ class AudioFormat(Struct, frozen=True):
         return _WIDTHS[self.encoding]
 
     def seconds(self, byte_count: int) -> float:
-        return byte_count / (self.sample_width * self.sample_rate)
+        return byte_count / (_WIDTHS[self.encoding] * self.sample_rate)
 
     def byte_count(self, seconds: float) -> int:
         """The size of so much audio, in whole samples."""

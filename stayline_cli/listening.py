@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -17,6 +19,8 @@ from stayline import StaylineError
 
 # When a gateway dies, all of its calls knock here at once.
 _BACKLOG = 4096
+# uvloop accepts one connection for each listener in a turn of the loop, and a busy turn is long.
+_LISTENERS = 16
 _SHUTDOWN_TIMEOUT = 0.5
 _KEEPALIVE_TIMEOUT = 75
 
@@ -56,15 +60,15 @@ async def listening(
     )
     await runner.setup()
     assert runner.server is not None
+    listen = partial(
+        asyncio.get_running_loop().create_server,
+        door.guarding(runner.server) if door else runner.server,
+        backlog=_BACKLOG,
+        ssl=tls,
+        ssl_handshake_timeout=door.timeout if door and tls else None,
+    )
     try:
-        server = await asyncio.get_running_loop().create_server(
-            door.guarding(runner.server) if door else runner.server,
-            host,
-            port,
-            backlog=_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=door.timeout if door and tls else None,
-        )
+        servers = [await listen(host, port)]
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         cause = os.strerror(code) if code > 0 else "no such host"
@@ -72,10 +76,14 @@ async def listening(
             "cannot_listen", f"Cannot listen on {host}:{port} for {flag}: {cause}"
         ) from None
     try:
-        bound_host, bound_port, *_ = server.sockets[0].getsockname()
+        for bound in servers[0].sockets if door else ():
+            for _ in range(_LISTENERS - 1):
+                servers.append(await listen(sock=socket.socket(fileno=os.dup(bound.fileno()))))
+        bound_host, bound_port, *_ = servers[0].sockets[0].getsockname()
         yield f"[{bound_host}]:{bound_port}" if ":" in bound_host else f"{bound_host}:{bound_port}"
     finally:
-        server.close()
+        for server in servers:
+            server.close()
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
 

@@ -122,10 +122,11 @@ class CommandLoop:
         """Apply one command, or wait for something to change."""
         if not self._inbox or self.dialogue.hearing.live_is_full:
             return await self._inbox.wait()
-        scored = await self._score_next()
+        scored = await self._score_next() if self.dialogue.turn_taking.detection else ()
         if self._inbox and self._inbox.peek().size > _LARGE_COMMAND:
             await asyncio.sleep(0)
-        await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
+        if self._tenure.lacks_room(_MOST_UNACKNOWLEDGED):
+            await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
         # A response may have ended meanwhile, and left input that comes before this command.
         if self._inbox and self.dialogue.question() is None and not self.responder.has_returned:
             self._snapshot_due |= self.recorder.apply(self._inbox.take(), scored)

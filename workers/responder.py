@@ -179,7 +179,8 @@ class Responder:
                         # It has reached the limit of a response's words.
                         self._release(request)
                         return self._wake_commands()
-                    await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
+                    if self._tenure.lacks_room(MOST_UNACKNOWLEDGED):
+                        await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
         except StopAsyncIteration:
             self._steps.note_output()
         except Exception:
@@ -217,8 +218,11 @@ class Responder:
             else:
                 self._input_changed.clear()
                 self._steps.note_output()
-                with step.paused():
+                step.pause()
+                try:
                     await self._input_changed.wait()
+                finally:
+                    step.resume()
 
 
 async def _close(chunks: AsyncIterator[Chunk]) -> None:

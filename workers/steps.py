@@ -1,8 +1,7 @@
 """Every call into an adapter is a step. A step may fail, and must end by its deadline."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import structlog
@@ -33,15 +32,13 @@ class Step:
         self._entered = False
         self._running.pop(self, None)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> None:
         """Waiting for the caller to speak is not the model's time."""
         self._running.pop(self, None)
-        try:
-            yield
-        finally:
-            if self._entered:
-                self._running[self] = 0
+
+    def resume(self) -> None:
+        if self._entered:
+            self._running[self] = 0
 
 
 class Steps:

@@ -70,8 +70,8 @@ class Hearing:
             self._formats.append(audio.format)
         turn = self._turn
         turn.buffer_bytes += _weight(audio)
-        turn.buffer_seconds += audio.seconds
-        turn.heard_seconds += audio.seconds
+        turn.buffer_seconds += (seconds := audio.seconds)
+        turn.heard_seconds += seconds
         self._add(Part(turn.parts + 1, audio=audio))
 
     def keep_last(self, seconds: float) -> None:
@@ -170,11 +170,12 @@ class Hearing:
             if part.item.modality == "audio":
                 inputs += [(part.number - 1, tail) for tail in self._converter.flush()]
             inputs.append((part.number, part.item))
-        if tell:
+        if tell and self.is_listened_to:
             self.untold.extend(input for _, input in inputs)
         if self._proactive and part.number > self._position.consumed:
             self._live.extend(inputs)
-            self._live_bytes += sum(_size(input) for _, input in inputs)
+            for _, input in inputs:
+                self._live_bytes += _size(input)
 
 
 def _weight(frame: Audio) -> int:

@@ -1,5 +1,6 @@
 """A session's input as it was sent, in numbered parts, for as long as a takeover would need it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,7 +51,9 @@ class Ledger:
 
     def seal(self, needed: Needed) -> None:
         """Forget all else."""
-        newest = [part for part in self._unsealed if _is_needed([part], needed)]
+        spans = (*needed.whole, *needed.speech)
+        first = min((span.after for span in spans), default=math.inf)
+        newest = [p for p in self._unsealed if p.number > first and _is_needed([p], needed)]
         self.segments = [kept for kept in (*self.segments, newest) if _is_needed(kept, needed)]
         self._unsealed = []
 
