@@ -65,13 +65,14 @@ async def silences(fault: Fault, calls: int, client: str) -> list[float]:
 async def main(faults: tuple[str, ...], calls: int, rounds: int, client: str) -> None:
     """Report the longest gap between two audio deltas of a call, in ms. With no fault it is 20."""
     # Or this process's own collections would be heard as silence.
-    gc.freeze()
+    gc.disable()
     rows = []
     with ProgressLine() as progress:
         for name in faults or FAULTS:
             heard: list[float] = []
             for index in range(rounds):
                 progress.update(name, f"round {index + 1} of {rounds}")
+                gc.collect()
                 heard += await silences(FAULTS[name], calls, client)
             p50, p99, most = (round(ms) for ms in np.percentile(heard, [50, 99, 100]))
             rows.append({"fault": name, "calls": len(heard), "p50": p50, "p99": p99, "max": most})

@@ -110,8 +110,9 @@ class Attachment(Hold):
             client_seq=0,
             activity="signal",
         )
-        size = 0
-        while self._unsent and len(write.entries) < _TURN_ENTRIES and size < _TURN_BYTES:
+        # In a rush of resumes each call is heard again before any call's backlog is stored.
+        size, most = 0, _TURN_ENTRIES if self._introduced else 1
+        while self._unsent and len(write.entries) < most and size < _TURN_BYTES:
             command, client_seq, write.activity, close_reason = self._unsent.popleft()
             write.client_seq = max(write.client_seq, client_seq)
             write.close_reason = write.close_reason or close_reason

@@ -19,6 +19,8 @@ from gateway.settings import GatewaySettings
 from gateway.socket import Socket, error_event
 from stayline import StaylineError, events
 
+_log = structlog.get_logger()
+
 _LAST_EVENTS_TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 1.0
 _LEAVE_TIMEOUT = 3.0
@@ -47,9 +49,7 @@ class Connection:
         self._news = asyncio.Event()
         self.sent_away = self._hung_up = False
         self._speaks_ga = attachment.lease.dialect == "ga"
-        self._log = structlog.get_logger().bind(
-            session=attachment.session_id, generation=attachment.fence.number
-        )
+        self._log = _log.bind(session=attachment.session_id, generation=attachment.fence.number)
 
     @property
     def will_resume(self) -> bool:
@@ -73,7 +73,7 @@ class Connection:
             if not self._socket.prepared:
                 await self._upgrade(request)
             with self._scope, SOCKETS.track_inprogress():
-                self._ping()
+                self._ping_later()
                 self._outbox.open()
                 await self._read()
         finally:
@@ -109,17 +109,17 @@ class Connection:
             code = await self._inbound.run()
             self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self.sent_away
 
-    def _ping(self) -> None:
-        self._outbox.control(WSMsgType.PING, b"%d" % self._receipts.sent)
-        self._ping_timer = self._loop.call_later(self._settings.ping_interval, self._on_ping_due)
+    def _ping_later(self) -> None:
+        self._ping_timer = self._loop.call_later(self._settings.ping_interval, self._ping)
 
-    def _on_ping_due(self) -> None:
+    def _ping(self) -> None:
         self._receipts.on_ping_due()
         self._attachment.acknowledge(self._receipts.received)
-        if not self._receipts.silent:
-            return self._ping()
-        self._log.info("client missed its pongs")
-        self._scope.cancel()
+        if self._receipts.silent:
+            self._log.info("client missed its pongs")
+            return self._scope.cancel()
+        self._outbox.control(WSMsgType.PING, b"%d" % self._receipts.sent)
+        self._ping_later()
 
     def _deliver(self, first: int, entries: list[str]) -> None:
         self._last_event = entries[-1]

@@ -1,10 +1,10 @@
 """How a socket gets its session: from its request, or from its first message."""
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-import anyio
 import msgspec
 from aiohttp import WSMsgType
 
@@ -98,12 +98,7 @@ class Handshake:
         """The duplex dialect's way. Returns `None` if the client leaves first."""
         timeout, event_id = self._settings.handshake_timeout, None
         try:
-            with anyio.move_on_after(timeout) as waiting:
-                first = await _first_event(socket)
-            if waiting.cancelled_caught:
-                message = f"No event came within {timeout:g} s of connecting"
-                raise StaylineError("config_timeout", message)
-            if first is None:
+            if (first := await _first_event_within(timeout, socket)) is None:
                 return None
             text, envelope = first
             event_id = envelope.event_id
@@ -147,6 +142,15 @@ def resume_in(query: Mapping[str, str]) -> events.SessionResume | None:
 def _malformed_resume(cause: str) -> StaylineError:
     RESUMES.labels("invalid_session_resume").inc()
     return StaylineError("invalid_session_resume", cause)
+
+
+async def _first_event_within(seconds: float, socket: Socket) -> tuple[str, Envelope] | None:
+    try:
+        async with asyncio.timeout(seconds):
+            return await _first_event(socket)
+    except TimeoutError:
+        message = f"No event came within {seconds:g} s of connecting"
+        raise StaylineError("config_timeout", message) from None
 
 
 async def _first_event(socket: Socket) -> tuple[str, Envelope] | None:

@@ -30,6 +30,7 @@ _log = structlog.get_logger()
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _LAST_ANSWER = 1.0
+_ALLOCATIONS_PER_COLLECTION = 20_000
 
 
 class ServerFlags(Struct, frozen=True, kw_only=True):
@@ -92,6 +93,7 @@ class Server:
         """Returns once the service has drained."""
         # A full collection would walk every imported module and model, and stall every call.
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         self._admin.running = service, broker
         _log.info("started", name=self.flags.name, **facts, admin=self._admin_address)
         await service.drained.wait()

@@ -19,6 +19,8 @@ from workers.responder import CANCEL_PATIENCE
 from workers.steps import Steps
 from workers.vad import Detector
 
+_log = structlog.get_logger()
+
 _SETTLE_PATIENCE = 0.5
 _SNAPSHOT_PATIENCE = 5.0
 
@@ -36,7 +38,7 @@ class Runtime:
         self._new_detector = new_detector
         self._loop: CommandLoop | None = None
         self._lost: asyncio.Future[Loss] = asyncio.get_running_loop().create_future()
-        self._log = structlog.get_logger().bind(session=tenure.session_id, term=tenure.fence.number)
+        self._log = _log.bind(session=tenure.session_id, term=tenure.fence.number)
         # Later reads of the lease may show this term's own commits.
         self._task = asyncio.create_task(self._serve(replay_through=tenure.lease.commands_applied))
         self._snapshotting: asyncio.Task[None] | None = None
