@@ -12,7 +12,7 @@ from broker.lease import milliseconds
 from broker.store import Store
 
 Role = Literal["gateway", "worker"]
-State = Literal["serving", "draining", "falling_asleep", "asleep", "hung"]
+State = Literal["serving", "draining", "falling_asleep", "asleep", "hung", "dead"]
 Action = Literal["drain", "sleep", "wake"]
 
 

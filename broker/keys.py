@@ -61,6 +61,9 @@ class ShardKeys:
     def checkpoint(self, session_id: str) -> str:
         return f"{self._base}:session:{session_id}:checkpoint"
 
+    def cache(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:cache"
+
     def queue(self, model: str) -> str:
         return f"{self._base}:queue:{model}"
 
@@ -105,4 +108,5 @@ class ShardKeys:
             self.feed(route.worker),
             self.tenancies,
             self.opens,
+            self.cache(session_id),
         ]

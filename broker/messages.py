@@ -61,6 +61,12 @@ class Mint(Message, kw_only=True):
     per_minute: int
 
 
+class Stow(Message, kw_only=True):
+    fence: Fence
+    field: str
+    lifetime_ms: int
+
+
 # Control calls: each is about one session, and may be repeated after a lost reply.
 
 
@@ -112,6 +118,7 @@ class Acknowledge(ControlCall, kw_only=True):
 class LetGo(ControlCall, kw_only=True):
     fence: Fence
     hung_for_ms: int | None = None
+    crashed: bool | None = None
 
 
 class End(ControlCall, kw_only=True):

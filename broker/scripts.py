@@ -50,10 +50,11 @@ async def preload(link: Caller) -> None:
 
 
 async def run_script(
-    link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct
+    link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct | bytes
 ) -> Reply:
     source, sha = _load(name)
-    rest: Command = (len(keys), *keys, *map(_encode, messages))
+    arguments = [part if isinstance(part, bytes) else _encode(part) for part in messages]
+    rest: Command = (len(keys), *keys, *arguments)
     try:
         packed = await link.call(("EVALSHA", sha, *rest))
     except NoScriptError:

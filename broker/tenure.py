@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from broker.cache_transfer import CacheTransfer
 from broker.hold import Hold, Home, byte_size
 from broker.lease import Lease, milliseconds
 from broker.messages import Checkpoint, Commit, LetGo, Operation
@@ -30,6 +31,7 @@ class Tenure(Hold):
     def __init__(self, home: Home, lease: Lease) -> None:
         super().__init__(home, lease, cursor=lease.commands_checkpointed)
         self.standing: Callable[[], Standing] = lambda: Standing(lease.commands_applied)
+        self.cache = CacheTransfer(home.store, lease.id, self.fence)
         self.next_number = lease.events_head + 1
         self._stored_backlog = lease.events_bytes
         self._commits = 0
@@ -81,6 +83,10 @@ class Tenure(Hold):
         """Let go of a session whose step never ended. Twice in a row, that ends the session."""
         waited = milliseconds(step_timeout)
         await self._let_go(LetGo(session=self.session_id, fence=self.fence, hung_for_ms=waited))
+
+    async def give_up_as_crashed(self) -> None:
+        """Let go of a session whose model died. That counts against it as a crash does."""
+        await self._let_go(LetGo(session=self.session_id, fence=self.fence, crashed=True))
 
     def _has_unsent(self) -> bool:
         return self._wanted

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from stayline import events
 from stayline._adapter import Adapter
 from stayline._contexts import (
+    CacheContext,
     CloseContext,
     InputContext,
     InterruptContext,
@@ -34,7 +35,14 @@ from stayline._conversation import (
     TurnDetection,
     Usage,
 )
-from stayline._errors import ConnectionFailed, ErrorInfo, EventGap, SessionEnded, StaylineError
+from stayline._errors import (
+    ConnectionFailed,
+    EngineDead,
+    ErrorInfo,
+    EventGap,
+    SessionEnded,
+    StaylineError,
+)
 from stayline._sound import Audio, AudioFormat, Encoding
 
 if TYPE_CHECKING:
@@ -56,12 +64,14 @@ __all__ = [
     "Adapter",
     "Audio",
     "AudioFormat",
+    "CacheContext",
     "Call",
     "Capabilities",
     "Chunk",
     "CloseContext",
     "ConnectionFailed",
     "Encoding",
+    "EngineDead",
     "ErrorInfo",
     "EventGap",
     "FunctionCall",

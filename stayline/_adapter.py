@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 
 from stayline._contexts import (
+    CacheContext,
     CloseContext,
     InputContext,
     InterruptContext,
@@ -39,6 +40,9 @@ class Adapter(ABC):
     async def wake(self, context: LoadContext) -> None:
         """Undo `sleep`."""
 
+    async def check_health(self) -> None:
+        """Raise `EngineDead` while the model can serve nobody. Asked a few times a second."""
+
     async def on_open(self, context: SessionContext) -> None:
         """A session starts here: a new one, or one taken over without a usable snapshot."""
 
@@ -73,6 +77,14 @@ class Adapter(ABC):
     async def restore(self, context: RestoreContext) -> None:
         """Take a session over from a snapshot. If this raises, `on_open` is called instead."""
         raise NotImplementedError
+
+    async def export_cache(self, context: SnapshotContext) -> AsyncIterator[bytes]:
+        """In a drain, yield state that is large and that the next worker can also do without."""
+        return
+        yield
+
+    async def import_cache(self, context: CacheContext) -> None:
+        """Follows `on_open` or `restore` if a cache has come. If this raises, the call goes on."""
 
     async def on_close(self, context: CloseContext) -> None:
         """The session has left this worker. Called once: free all that it holds."""

@@ -41,6 +41,7 @@ class Progress(Struct, frozen=True, kw_only=True):
 class LoadContext(Struct, frozen=True, kw_only=True):
     model: str
     slots: int
+    step_timeout: float = 60
 
 
 class SessionContext(Struct, frozen=True, kw_only=True):
@@ -91,6 +92,11 @@ class RestoreContext(SessionContext, frozen=True, kw_only=True):
     snapshot: bytes
     progress: Progress | None
     """That of the running response, which may be newer than the snapshot."""
+
+
+class CacheContext(SessionContext, frozen=True, kw_only=True):
+    parts: AsyncIterator[bytes]
+    """What `export_cache` yielded on the last worker, which may run another model or release."""
 
 
 class CloseContext(SessionContext, frozen=True, kw_only=True):

@@ -63,3 +63,8 @@ class SessionEnded(StaylineError):
 
 class EventGap(StaylineError):
     """Events that this client never received are no longer stored."""
+
+
+class EngineDead(Exception):
+    """A model can serve no session at all. An adapter that raises it has its worker fail its
+    health check and give up every session. No caller is told."""

@@ -38,7 +38,9 @@ class Admin:
 
     async def _health(self, _: web.Request) -> web.Response:
         """Redis is left out: a restart would not bring it back, and would drop every socket."""
-        return _answer("hung" if self.running and not self.running[0].healthy else "ok")
+        if self.running is None or self.running[0].healthy:
+            return _answer("ok")
+        return _answer("dead" if self.running[0].state == "dead" else "hung")
 
     async def _readiness(self, _: web.Request) -> web.Response:
         if self.running is None:

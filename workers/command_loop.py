@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from broker.tenure import Tenure
 from stayline import Adapter
+from workers.caches import receive_cache
 from workers.dialects.commands import Interruption
 from workers.dialects.responses import Ending
 from workers.dialogue.turn_taking import Scored
@@ -37,6 +38,7 @@ class CommandLoop:
         self.takes_snapshots = overrides(adapter, "snapshot")
         self.responder.ends_after_snapshot = self.takes_snapshots
         self._adapter = adapter
+        self._steps = steps
         self._tenure = tenure
         self.recorder = recorder
         self._inbox = inbox
@@ -89,6 +91,8 @@ class CommandLoop:
             # The first command holds the settings, which `on_open` should see.
             await self._apply_next()
         await self.guest.arrive()
+        if self._tenure.fence.number > 1 and overrides(self._adapter, "import_cache"):
+            await receive_cache(self._adapter, self.guest, self._tenure.cache, self._steps)
         await self.guest.catch_up()
         # These are only appends, whose effects the last worker has already committed.
         self.dialogue.turn_taking.deciding = False

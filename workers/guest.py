@@ -11,6 +11,7 @@ from broker import Lease
 from stayline import (
     Adapter,
     CloseContext,
+    EngineDead,
     InputContext,
     Item,
     PlaybackContext,
@@ -129,6 +130,8 @@ class Guest:
         context = SnapshotContext(session=self, purpose=purpose, max_bytes=cap)
         try:
             data = await self._steps.call(self._adapter.snapshot, context)
+        except EngineDead:
+            return
         except StaylineError:
             data = None
         if data is not None and not (isinstance(data, bytes) and len(data) <= cap):
@@ -154,5 +157,5 @@ class Guest:
 
     async def leave(self, context: CloseContext) -> None:
         if self._opened:
-            with suppress(StaylineError):
+            with suppress(StaylineError, EngineDead):
                 await self._steps.call(self._adapter.on_close, context)

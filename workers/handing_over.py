@@ -17,6 +17,7 @@ _CLAIM_PATIENCE = 0.5
 # For a response that no other worker could continue.
 _RESPONSE_PATIENCE = 5.0
 _LAST_CALL = 3.0
+_LAST_CACHES = 1.0
 _POLL = 0.05
 
 
@@ -44,7 +45,7 @@ class HandOver:
         with anyio.move_on_after(_LAST_CALL):
             await self._slots.settled()
             self._left_waiting += len(self._held())
-            await asyncio.gather(*(runtime.hand_over() for runtime in self._held()))
+            await asyncio.gather(*(runtime.hand_over(_LAST_CACHES) for runtime in self._held()))
             await self.all_freed()
 
     async def all_freed(self) -> None:

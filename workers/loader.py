@@ -20,6 +20,7 @@ BUILT_IN = {
     "echo": "workers.adapters.echo:Echo",
     "parrot": "workers.adapters.parrot:Parrot",
     "voice": "workers.adapters.voice:Voice",
+    "relay": "workers.adapters.relay:Relay",
 }
 CHOICES = f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
 
@@ -97,10 +98,14 @@ def _is_adapter(kind: object) -> typing.TypeGuard[type[Adapter]]:
 
 
 def _check_methods(kind: type[Adapter]) -> None:
+    if missing := sorted(kind.__abstractmethods__ - {"respond"}):
+        raise _error(f"{kind.__name__} needs a method `{missing[0]}`")
     if inspect.isabstract(kind) or inspect.iscoroutinefunction(kind.respond):
         raise _error(f"{kind.__name__} needs `async def respond`, which must `yield` its chunks")
     if inspect.isgeneratorfunction(kind.respond):
         raise _error(f"{kind.__name__}.respond must be `async def`")
+    if not inspect.isasyncgenfunction(kind.export_cache):
+        raise _error(f"{kind.__name__}.export_cache must be `async def`, and `yield` its parts")
     for name, _ in inspect.getmembers(Adapter, inspect.iscoroutinefunction):
         if not inspect.iscoroutinefunction(getattr(kind, name)):
             raise _error(f"{kind.__name__}.{name} must be `async def`, without `yield`")

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from stayline import (
     Adapter,
     Audio,
     Chunk,
+    EngineDead,
     InterruptContext,
     Item,
     Progress,
@@ -22,6 +24,7 @@ from workers.dialogue.chunks import check_chunk
 from workers.dialogue.conversion import join
 from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import OpenResponse
+from workers.metrics import FIRST_AUDIO
 from workers.steps import Step, Steps, failure
 
 MOST_UNACKNOWLEDGED = 8 * 2**20
@@ -37,6 +40,7 @@ class Request:
     response: OpenResponse
     history: Sequence[Item]
     id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}")
+    made_at: float = field(default_factory=time.monotonic)
     submitted: bool = False
     returned: bool = False
     error: BaseException | None = None
@@ -126,7 +130,7 @@ class Responder:
             reason=request.response.end_reason or "",
         )
         # The response is over, so a failure here is only the operator's concern, and is logged.
-        with suppress(StaylineError):
+        with suppress(StaylineError, EngineDead):
             await self._steps.call(self._adapter.on_interrupt, context)
 
     async def _run(self, request: Request) -> None:
@@ -136,6 +140,10 @@ class Responder:
         step, outcome = self._steps.step("respond", self._session.id), None
         try:
             await self._relay(request, step)
+        except EngineDead as death:
+            # The response stays open, for the next worker to go on with.
+            self._steps.death = self._steps.death or death
+            return
         except (Exception, asyncio.CancelledError) as error:
             if self._current is not request:
                 return
@@ -162,13 +170,18 @@ class Responder:
                 self._dialogue.speaking.complete(request.response)
 
     async def _relay(self, request: Request, step: Step) -> None:
-        chunks = self._adapter.respond(self._context(request, step))
+        context = self._context(request, step)
+        chunks = self._adapter.respond(context)
+        silent_since = None if context.progress.audio_bytes else request.made_at
         try:
             while self._current is request:
                 with step:
                     chunk = await anext(chunks)
                 self._steps.note_output()
                 check_chunk(chunk)
+                if silent_since is not None and isinstance(chunk, Audio):
+                    FIRST_AUDIO.observe(time.monotonic() - silent_since)
+                    silent_since = None
                 converted = None
                 if isinstance(chunk, Audio) and chunk.seconds > _LONGEST_INLINE:
                     format = self._session.settings.output_format

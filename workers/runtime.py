@@ -3,16 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import Literal
 
 import structlog
 
 from broker import Loss
+from broker.chores import Chore
 from broker.link import Backoff
 from broker.tenure import Tenure
-from stayline import Adapter, StaylineError
-from workers import checkpoint
+from stayline import Adapter, EngineDead, StaylineError
+from workers import caches, checkpoint
 from workers.command_loop import CommandLoop
 from workers.dialogue.state import State
+from workers.guest import overrides
 from workers.inbox import Inbox
 from workers.recorder import Recorder
 from workers.responder import CANCEL_PATIENCE
@@ -20,6 +24,8 @@ from workers.steps import Steps
 from workers.vad import Detector
 
 _log = structlog.get_logger()
+
+Blame = Literal["hung", "crashed"] | None
 
 _SETTLE_PATIENCE = 0.5
 _SNAPSHOT_PATIENCE = 5.0
@@ -29,19 +35,25 @@ class Runtime:
     """Adapter code runs in plain tasks: a task group could not leave one that will not end."""
 
     def __init__(
-        self, adapter: Adapter, steps: Steps, tenure: Tenure, new_detector: Callable[[], Detector]
+        self,
+        adapter: Adapter,
+        steps: Steps,
+        tenure: Tenure,
+        new_detector: Callable[[], Detector],
+        max_cache_size: int,
     ) -> None:
         self.tenure = tenure
         self._adapter = adapter
         self._steps = steps
         self._inbox = Inbox(tenure.lease.dialect)
         self._new_detector = new_detector
+        self._max_cache_size = max_cache_size if overrides(adapter, "export_cache") else 0
         self._loop: CommandLoop | None = None
         self._lost: asyncio.Future[Loss] = asyncio.get_running_loop().create_future()
         self._log = _log.bind(session=tenure.session_id, term=tenure.fence.number)
         # Later reads of the lease may show this term's own commits.
         self._task = asyncio.create_task(self._serve(replay_through=tenure.lease.commands_applied))
-        self._snapshotting: asyncio.Task[None] | None = None
+        self._saving: list[asyncio.Task[None]] = []
         tenure.listen(self._inbox.deliver, self._on_loss)
 
     @property
@@ -59,8 +71,8 @@ class Runtime:
             loss = await asyncio.shield(self._lost)
         finally:
             requests = list(self._loop.responder.unfinished) if self._loop else []
-            ending = [*self._halt(), self._task, *filter(None, [self._snapshotting])]
-            for task in filter(None, (self._task, self._snapshotting)):
+            ending = [*self._halt(), self._task, *self._saving]
+            for task in (self._task, *self._saving):
                 self._steps.stop(task)
         reason = "moved" if loss.kind in ("replaced", "dropped") else loss.reason
         self._log.info("session left", reason=reason)
@@ -69,23 +81,43 @@ class Runtime:
             await asyncio.wait(ending, timeout=CANCEL_PATIENCE)
             await self._loop.guest.leave(farewell)
 
-    async def hand_over(self, *, snapshot: bool = True, hung: bool = False) -> None:
+    async def hand_over(self, cache_patience: float = caches.PATIENCE) -> None:
         """Stop, store a fresh checkpoint, and put the session at the head of its queue."""
         ending, loop = self._halt(), self._loop
-        if snapshot and loop is not None and loop.takes_snapshots:
+        if loop is not None and (loop.takes_snapshots or self._max_cache_size):
             _, busy = await asyncio.wait([self._task, *ending], timeout=_SETTLE_PATIENCE)
             # An adapter that is still at work keeps its last snapshot and the input since then.
-            if not busy and self.tenure.loss is None:
-                self._snapshotting = asyncio.create_task(loop.guest.take_snapshot("drain"))
-                await asyncio.wait([self._snapshotting], timeout=_SNAPSHOT_PATIENCE)
-        self._steps.stop(self._task)
-        if loop is not None and loop.dialogue.applied:
-            loop.recorder.checkpoint_soon()
-        await self.tenure.flush()
+            if not busy and loop.takes_snapshots:
+                await self._save(partial(loop.guest.take_snapshot, "drain"), _SNAPSHOT_PATIENCE)
+            if not busy and self._max_cache_size:
+                await self._store_checkpoint()
+                cache, size = self.tenure.cache, self._max_cache_size
+                send = partial(caches.send_cache, self._adapter, loop.guest, cache, size)
+                await self._save(partial(send, cache_patience), cache_patience + _SETTLE_PATIENCE)
+        await self._store_checkpoint()
         with suppress(StaylineError):
-            await (
-                self.tenure.give_up_as_hung(self._steps.timeout) if hung else self.tenure.let_go()
-            )
+            await self.tenure.let_go()
+
+    async def give_up(self, blame: Blame) -> None:
+        """Hand over without asking anything of the model."""
+        self._halt()
+        await self._store_checkpoint()
+        with suppress(StaylineError):
+            if blame == "hung":
+                await self.tenure.give_up_as_hung(self._steps.timeout)
+            else:
+                await (self.tenure.give_up_as_crashed() if blame else self.tenure.let_go())
+
+    async def _save(self, saving: Chore, patience: float) -> None:
+        if self.tenure.loss is None:
+            self._saving.append(asyncio.create_task(saving()))
+            await asyncio.wait(self._saving[-1:], timeout=patience)
+
+    async def _store_checkpoint(self) -> None:
+        self._steps.stop(self._task)
+        if self._loop is not None and self._loop.dialogue.applied:
+            self._loop.recorder.checkpoint_soon()
+        await self.tenure.flush()
 
     def _on_loss(self, loss: Loss) -> None:
         self._inbox.close()
@@ -105,6 +137,9 @@ class Runtime:
                 self._adapter, self._steps, self.tenure, recorder, self._inbox, self._new_detector
             )
             reason = await self._loop.run(replay_through)
+        except EngineDead:
+            # The worker is about to give every session up.
+            return
         except StaylineError as error:
             reason = error.code
             # A session that has yet to open is refused, which any event would turn into a greeting.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import structlog
 
-from stayline import SessionContext, StaylineError
+from stayline import EngineDead, SessionContext, StaylineError
 from workers.metrics import ADAPTER_ERRORS
 
 _log = structlog.get_logger()
@@ -45,6 +45,8 @@ class Steps:
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.overdue: list[Step] = []
+        self.death: EngineDead | None = None
+        """One that a step has raised, which is final."""
         self._running: dict[Step, float] = {}
         self._fruitless = 0.0
         self._abandoned: set[asyncio.Task[None]] = set()
@@ -60,11 +62,14 @@ class Steps:
         return self._running.get(step, 0) > self.timeout
 
     async def call(self, method: Callable[[_Context], Awaitable[_T]], context: _Context) -> _T:
-        """Raises only `StaylineError`, or the caller's own cancellation."""
+        """Raises only `StaylineError`, `EngineDead` or the caller's own cancellation."""
         step = self.step(method.__name__, context.session.id)
         try:
             with step:
                 return await method(context)
+        except EngineDead as death:
+            self.death = self.death or death
+            raise
         except (Exception, asyncio.CancelledError) as error:
             raise failure(error, step) from None
 

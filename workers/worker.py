@@ -1,6 +1,7 @@
-"""A worker's life: serving, asleep, hung or draining."""
+"""A worker's life: serving, asleep, hung, dead or draining."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -11,13 +12,16 @@ from msgspec import Struct
 from broker import Broker
 from broker.fleet import Ack, Order, State
 from stayline import Adapter, LoadContext
+from workers.caches import MAX_CACHE_SIZE
 from workers.handing_over import HandOver
-from workers.runtime import Runtime
+from workers.runtime import Blame, Runtime
 from workers.slots import Slots
 from workers.steps import Steps
 from workers.vad import Choice, detectors
 
 _log = structlog.get_logger()
+
+_HEALTH_INTERVAL = 0.25
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -26,10 +30,11 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     step_timeout: float = 60
     drain_timeout: float = 25
     vad: Choice = "auto"
+    max_cache_size: int = MAX_CACHE_SIZE
 
     @property
     def load_context(self) -> LoadContext:
-        return LoadContext(model=self.model, slots=self.slots)
+        return LoadContext(model=self.model, slots=self.slots, step_timeout=self.step_timeout)
 
 
 class Worker:
@@ -44,10 +49,16 @@ class Worker:
         self._settings = settings
         self._tasks = tasks
         self._steps = Steps(settings.step_timeout)
-        host = partial(Runtime, adapter, self._steps, new_detector=detectors(settings.vad))
+        host = partial(
+            Runtime,
+            adapter,
+            self._steps,
+            new_detector=detectors(settings.vad),
+            max_cache_size=settings.max_cache_size,
+        )
         self._slots = Slots(broker, host, tasks, settings.slots)
         self._state: State = "serving"
-        self._hung = False
+        self._hung = self._dead = False
         self._asleep = self._freed = False
         self._drain_deadline: float | None = None
         self._drain_report: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -57,14 +68,17 @@ class Worker:
         broker.orders.obey = self._obey
         tasks.start_soon(self._slots.run)
         tasks.start_soon(self._steps.watch, self._on_overdue_change)
+        tasks.start_soon(self._watch_health)
 
     @property
     def healthy(self) -> bool:
-        return not self._hung
+        return not (self._hung or self._dead)
 
     @property
     def state(self) -> State:
-        return "hung" if self._hung and self._state != "draining" else self._state
+        if self.healthy or self._state == "draining":
+            return self._state
+        return "dead" if self._dead else "hung"
 
     def _enter(self, state: State) -> None:
         if self._state != "draining":
@@ -151,7 +165,7 @@ class Worker:
         self._enter("serving")
         return Ack(ok=True, detail="is serving" if was_asleep else "was awake")
 
-    # Hanging
+    # Hanging and dying
 
     def _on_overdue_change(self) -> None:
         overdue = self._steps.overdue
@@ -161,17 +175,30 @@ class Worker:
             if overdue:
                 step = overdue[0]
                 _log.error("step is past its deadline", session=step.session_id, step=step.name)
-                self._tasks.start_soon(
-                    self._give_up, step.session_id if self._steps.is_to_blame(step) else None
-                )
+                culprit = step.session_id if self._steps.is_to_blame(step) else None
+                self._tasks.start_soon(self._give_up, lambda id: "hung" if id == culprit else None)
             else:
                 _log.info("overdue steps have returned")
 
-    async def _give_up(self, culprit: str | None) -> None:
+    async def _give_up(self, blame: Callable[[str], Blame]) -> None:
         await self._slots.settled()
-        await asyncio.gather(
-            *(
-                runtime.hand_over(snapshot=False, hung=runtime.tenure.session_id == culprit)
-                for runtime in self._slots.runtimes
-            )
-        )
+        runtimes = self._slots.runtimes
+        await asyncio.gather(*(one.give_up(blame(one.tenure.session_id)) for one in runtimes))
+
+    async def _watch_health(self) -> None:
+        while True:
+            await asyncio.sleep(_HEALTH_INTERVAL)
+            death: Exception | None = self._steps.death
+            try:
+                with self._steps.step("check_health", ""):
+                    await self._adapter.check_health()
+            except Exception as error:
+                death = error
+            if self._dead != (death is not None):
+                self._dead = death is not None
+                self._enter(self._state)
+                if self._dead:
+                    _log.error("model is dead", cause=str(death), exc_info=death)
+                    await self._give_up(lambda _: "crashed")
+                else:
+                    _log.info("model is back")

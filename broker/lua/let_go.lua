@@ -1,10 +1,10 @@
 #!lua flags=allow-oom
 -- Gives up the fence that it names, so that a late call cannot touch a newer holder.
 -- A generation detaches, which starts the grace. A term releases the session to its queue, unless
--- it has now hung two workers in a row.
+-- it has now hung two workers in a row. A model that died is judged as its process would be.
 -- Call:     LetGo
 -- Outcomes: ok, misrouted, or the fence's refusal
---@include call lease vacate finish
+--@include call lease vacate finish judge
 
 local refused = refusal(lease, call.fence)
 if refused then return with_lease(refused) end
@@ -16,6 +16,8 @@ end
 
 if call.fence.counter == 'generation' then
   detach()
+elseif call.crashed then
+  judge(cjson.decode(redis.call('HGET', keys.fleet, lease.worker) or '{}'))
 elseif call.hung_for_ms and hung_last_time() then
   finish('session.closed', 'crash_loop')
 else

@@ -55,9 +55,9 @@ async def dev(
     common = ["--drain-timeout=0"]
     for_workers = [f"--model={model}", f"--slots={slots}", *common]
     for_workers += [f"--option={key}={value}" for key, value in options.items()]
-    logs = _Logs()
+    logs = _Logs(progress := ProgressLine())
     async with local_stack(redis, prefix=prefix, on_line=logs.show) as stack:
-        with ProgressLine() as progress:
+        with progress:
             progress.update("Starting the gateways")
             for number in (port, port and port + 1):
                 await stack.gateway(f"--port={number}", f"--default-model={model}", *common)
@@ -75,10 +75,16 @@ async def dev(
 
 
 class _Logs:
-    shown = False
+    def __init__(self, progress: ProgressLine) -> None:
+        self.shown = False
+        self._progress = progress
 
     def show(self, name: str, line: str) -> None:
-        if self.shown:
+        if not self.shown and '"event": "downloading"' in line:
+            with suppress(ValueError, KeyError):
+                record = json.loads(line)
+                self._progress.update(f"Downloading {record['model']}", f"{record['megabytes']} MB")
+        elif self.shown:
             try:
                 text = as_text(json.loads(line))
             except (ValueError, KeyError, TypeError, AttributeError):

@@ -37,6 +37,12 @@ _DEFAULTS = WorkerSettings(model="")
     default=_DEFAULTS.vad,
     help="What detects speech. `auto` is Silero if it is installed.",
 )
+@flag(
+    "--max-cache-size",
+    type=click.IntRange(0),
+    default=_DEFAULTS.max_cache_size,
+    help="In bytes. A larger cache is left behind in a drain, and 0 leaves all.",
+)
 @server_flags(admin_port=9081)
 def worker(
     adapter: str,
@@ -45,6 +51,7 @@ def worker(
     slots: int,
     step_timeout: float,
     vad: Choice,
+    max_cache_size: int,
     **common: Any,
 ) -> None:
     """Run a model's sessions."""
@@ -54,6 +61,7 @@ def worker(
         slots=slots,
         step_timeout=step_timeout,
         vad=vad,
+        max_cache_size=max_cache_size,
         drain_timeout=flags.drain_timeout,
     )
 

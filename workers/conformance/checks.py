@@ -8,6 +8,7 @@ from typing import NamedTuple
 from stayline import (
     Adapter,
     Audio,
+    CacheContext,
     Chunk,
     InterruptContext,
     LoadContext,
@@ -15,6 +16,7 @@ from stayline import (
     RestoreContext,
     SnapshotContext,
 )
+from workers.caches import MAX_CACHE_SIZE
 from workers.conformance.rehearsal import Rehearsal, progress_of
 from workers.guest import SNAPSHOT_CAPS, Purpose, overrides
 from workers.loader import describe, load
@@ -146,7 +148,8 @@ class Checks:
         await session.answer([])
         await session.say()
         if moved_for is not None:
-            session = await self._move(session, await self._snapshot(session, moved_for), None)
+            snapshot = await self._snapshot(session, moved_for)
+            session = await self._move(session, snapshot, None, drained=moved_for == "drain")
         return await self._whole_answer(session)
 
     async def _snapshot(self, session: Rehearsal, purpose: Purpose) -> bytes | None:
@@ -164,23 +167,41 @@ class Checks:
         return data
 
     async def _move(
-        self, session: Rehearsal, snapshot: bytes | None, progress: Progress | None
+        self,
+        session: Rehearsal,
+        snapshot: bytes | None,
+        progress: Progress | None,
+        *,
+        drained: bool,
     ) -> Rehearsal:
         successor = session.moved(self._successor)
+        cache = await self._cache(session) if drained else []
         await session.close("moved")
         if snapshot is None:
             await successor.open()
         else:
             context = RestoreContext(session=successor, snapshot=snapshot, progress=progress)
             await self._successor.restore(context)
+        if cache:
+            await self._successor.import_cache(CacheContext(session=successor, parts=_each(cache)))
         return successor
+
+    async def _cache(self, session: Rehearsal) -> list[bytes]:
+        context = SnapshotContext(session=session, purpose="drain", max_bytes=MAX_CACHE_SIZE)
+        parts = [part async for part in self._adapter.export_cache(context)]
+        if not all(isinstance(part, bytes) for part in parts):
+            raise Failed("export_cache must yield bytes")
+        if parts and not overrides(self._adapter, "import_cache"):
+            raise Failed("it exports a cache but has no import_cache")
+        return parts
 
     async def takeover(self) -> str:
         continues = self._adapter.capabilities.continues_responses
         session, chunks = await self._after_a_turn(), list[Chunk]()
         await session.answer(chunks, only_begin=True)
         progress = progress_of(chunks)
-        successor = await self._move(session, await self._snapshot(session, "drain"), progress)
+        snapshot = await self._snapshot(session, "drain")
+        successor = await self._move(session, snapshot, progress, drained=True)
         if not continues:
             await successor.say()
             await self._whole_answer(successor)
@@ -217,6 +238,11 @@ class Checks:
         await self._adapter.wake(self._context)
         await self._whole_answer()
         return f"freed {freed} bytes, and answered after waking"
+
+
+async def _each(parts: list[bytes]) -> AsyncIterator[bytes]:
+    for part in parts:
+        yield part
 
 
 def _content(chunks: list[Chunk]) -> dict[str, bytes | str]:

@@ -6,7 +6,7 @@ local keys = {
   shard = KEYS[5], deadlines = KEYS[6], processes = KEYS[7], holdings = KEYS[8], fleet = KEYS[9],
   -- These four depend on the lease, so the caller names the route that it expects.
   queue = KEYS[10], bell = KEYS[11], gateway_feed = KEYS[12], worker_feed = KEYS[13],
-  tenancies = KEYS[14], opens = KEYS[15],
+  tenancies = KEYS[14], opens = KEYS[15], cache = KEYS[16],
 }
 local route = cmsgpack.unpack(ARGV[2])
 local session = call.session

@@ -1,13 +1,5 @@
-"""Speech to text, a chat model and text to speech, one after the other."""
+"""Speech to text, a chat model and text to speech, each on this worker or behind HTTP."""
 
-from stayline import StaylineError
-
-try:
-    from workers.adapters.voice.adapter import Voice
-except ModuleNotFoundError as error:
-    raise StaylineError(
-        "invalid_adapter",
-        f"The voice adapter needs {error.name}: install Stayline with its extra `voice`",
-    ) from None
+from workers.adapters.voice.adapter import Voice
 
 __all__ = ["Voice"]

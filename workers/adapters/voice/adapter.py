@@ -1,122 +1,103 @@
-"""The `voice` adapter. It keeps no state: the conversation is all that another worker needs."""
+"""The `voice` adapter. Another worker needs only the conversation, and a cache saves it time."""
 
-import gc
-from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-import anyio
-import torch
-import transformers
+import msgspec
 
 from stayline import (
     Adapter,
+    CacheContext,
     Capabilities,
     Chunk,
-    InputTranscript,
+    CloseContext,
     LoadContext,
     ResponseContext,
+    SessionContext,
+    SnapshotContext,
     StaylineError,
-    Text,
 )
-from workers.adapters.voice import transcriber
-from workers.adapters.voice.chat import Chat, Message
-from workers.adapters.voice.sentences import Sentences
-from workers.adapters.voice.speaker import Speaker
-from workers.adapters.voice.transcriber import Transcriber
+from workers.adapters.running_ahead import with_signs_of_life
+from workers.adapters.voice.assembly import assemble, release_memory
+from workers.adapters.voice.options import Options
+from workers.adapters.voice.pipeline import Pipeline
+from workers.adapters.voice.stages import HEARD_FORMAT, Chat, Speaker, Stage, Transcriber
 
-_T = TypeVar("_T")
-
-_INSTRUCTIONS = "You are a helpful voice assistant. Answer in a few short, plain sentences."
-# An empty chunk sends nothing, and shows the runtime that the model has not hung.
-_STILL_WORKING = Text("")
+_Stage = TypeVar("_Stage", bound=Stage)
 
 
-class _Models(NamedTuple):
-    transcriber: Transcriber
-    chat: Chat
-    speaker: Speaker
+class _Replicas(NamedTuple):
+    transcribers: Sequence[Transcriber] = ()
+    chats: Sequence[Chat] = ()
+    speakers: Sequence[Speaker] = ()
+
+    @property
+    def all(self) -> list[Stage]:
+        return [*self.transcribers, *self.chats, *self.speakers]
 
 
 class Voice(Adapter):
-    capabilities = Capabilities(input_format=transcriber.FORMAT, continues_responses=True)
+    capabilities = Capabilities(input_format=HEARD_FORMAT, continues_responses=True)
 
-    def __init__(
-        self,
-        stt: str = "openai/whisper-base",
-        chat: str = "HuggingFaceTB/SmolLM2-360M-Instruct",
-        tts: str = "en_US-ljspeech-medium",
-        language: str | None = None,
-        device: str | None = None,
-        max_tokens: int = 200,
-    ) -> None:
-        if max_tokens < 1:
-            raise StaylineError("invalid_adapter", "Option max_tokens must be at least 1")
-        self._stt, self._chat, self._tts = stt, chat, tts
-        self._language = language
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._max_tokens = max_tokens
-        self._models: _Models | None = None
+    def __init__(self, **options: Any) -> None:
+        for key in options.keys() - Options.__struct_fields__:
+            known = ", ".join(Options.__struct_fields__)
+            raise StaylineError("invalid_adapter", f"Voice has no option {key!r}. It has: {known}")
+        try:
+            self._options = msgspec.convert(options, Options, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, key = str(error).rstrip("`").rpartition(" - at `$.")
+            message = f"Option {key} cannot be {options[key]!r}: {problem}"
+            raise StaylineError("invalid_adapter", message) from None
+        self._replicas = _Replicas()
+        self._calls: Counter[Stage] = Counter()
+        self._step_timeout = 60.0
 
     async def load(self, context: LoadContext) -> None:
-        self._models = await anyio.to_thread.run_sync(self._load)
-
-    def _load(self) -> _Models:
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        return _Models(
-            _loaded("stt", self._stt, lambda n: Transcriber(n, self._language, self._device)),
-            _loaded("chat", self._chat, lambda name: Chat(name, self._device, self._max_tokens)),
-            _loaded("tts", self._tts, Speaker),
-        )
+        self._step_timeout = context.step_timeout
+        self._replicas = _Replicas(*await assemble(self._options, context.slots))
 
     async def sleep(self, context: LoadContext) -> int:
-        return await anyio.to_thread.run_sync(self._unload)
-
-    def _unload(self) -> int:
-        if self._models is None:
-            return 0
-        freed = self._models.transcriber.weight_bytes + self._models.chat.weight_bytes
-        self._models = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        stages, self._replicas = self._replicas.all, _Replicas()
+        self._calls.clear()
+        freed = 0
+        while stages:
+            freed += await stages.pop().stop()
+        await release_memory()
         return freed
 
     async def wake(self, context: LoadContext) -> None:
         await self.load(context)
 
-    async def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
-        models = self._models
-        assert models is not None, "a sleeping worker holds no session"
-        messages = [Message(role="system", content=context.instructions or _INSTRUCTIONS)]
-        for item in context.history:
-            text = item.text
-            if item.audio is not None and not text:
-                async for words in models.transcriber.transcribe(item.audio):
-                    text = f"{text} {words}".strip()
-                    yield _STILL_WORKING
-                yield InputTranscript(item.id, text)
-            if text and item.role != "tool":
-                messages.append(Message(role=item.role, content=text))
-        said = context.progress.transcript or context.progress.text
-        temperature, sentences = context.session.settings.temperature, Sentences()
-        async for piece in models.chat.write(
-            messages, said, temperature, context.max_output_tokens
-        ):
-            if not isinstance(piece, str):
-                yield piece
-            elif "audio" not in context.modalities:
-                yield Text(piece)
-            else:
-                yield _STILL_WORKING
-                for sentence in sentences.add(piece):
-                    yield await models.speaker.speak(sentence)
-        if sentences.rest.strip():
-            yield await models.speaker.speak(sentences.rest)
+    async def check_health(self) -> None:
+        for stage in self._replicas.all:
+            stage.check_health(self._step_timeout)
 
+    async def on_open(self, context: SessionContext) -> None:
+        transcribers, chats, speakers = self._replicas
+        pipeline = Pipeline(self._idlest(transcribers), self._idlest(chats), self._idlest(speakers))
+        self._calls.update(pipeline)
+        context.session.state = pipeline
 
-def _loaded(option: str, name: str, load: Callable[[str], _T]) -> _T:
-    try:
-        return load(name)
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise StaylineError("invalid_adapter", f"Cannot load {option}={name}: {cause}") from None
+    def _idlest(self, replicas: Sequence[_Stage]) -> _Stage:
+        return min(replicas, key=self._calls.__getitem__)
+
+    def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
+        answer = context.session.state.respond(context, self._options.max_tokens)
+        # Waiting for a busy stage is no hang. `check_health` and the timeouts catch a real one.
+        return with_signs_of_life(answer, self._step_timeout)
+
+    async def export_cache(self, context: SnapshotContext) -> AsyncIterator[bytes]:
+        chat: Chat = context.session.state.chat
+        async for part in chat.export_cache(context.session.id, context.max_bytes):
+            yield part
+
+    async def import_cache(self, context: CacheContext) -> None:
+        await context.session.state.chat.import_cache(context.session.id, context.parts)
+
+    async def on_close(self, context: CloseContext) -> None:
+        pipeline, context.session.state = context.session.state, None
+        if pipeline is not None:
+            self._calls.subtract(pipeline)
+            pipeline.chat.forget(context.session.id)

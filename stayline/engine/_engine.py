@@ -1,0 +1,191 @@
+"""Runs a runner on a thread of its own, which never waits for the event loop."""
+
+import asyncio
+import secrets
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Generic
+
+from stayline._errors import EngineDead, StaylineError
+from stayline.engine import metrics
+from stayline.engine._batch import (
+    Batch,
+    Exported,
+    Failed,
+    Input,
+    NewRequest,
+    Outcome,
+    Output,
+    Result,
+    Runner,
+    State,
+)
+from stayline.engine._request import Request
+from stayline.engine._scheduler import Scheduler, Ticket
+
+
+class Engine(Generic[Input, Output, State]):
+    """At most `rows` requests share a step, and the rest queue. With a `period` in seconds the
+    steps keep that beat, and otherwise each follows the last at once.
+
+    Make and use it on the event loop. `stage` names it in errors and metrics.
+    """
+
+    def __init__(
+        self,
+        runner: Runner[Input, Output, State],
+        *,
+        stage: str,
+        rows: int,
+        period: float | None = None,
+    ) -> None:
+        if rows < 1 or (period is not None and period <= 0):
+            raise ValueError(f"rows and period must be positive, not {rows} and {period}")
+        self.stage = stage
+        self._period = period
+        self._loop = asyncio.get_running_loop()
+        self._requests: dict[str, Request[Input, Output, State]] = {}
+        self._death: BaseException | None = None
+        self._ended = asyncio.Event()
+        # The condition guards these, and every ticket.
+        self._changed = threading.Condition()
+        self._scheduler: Scheduler[Input, State] = Scheduler(rows)
+        self._stopping = False
+        self._next_beat: float | None = None
+        self._step_began: float | None = None
+        threading.Thread(target=self._run, args=[runner], name=stage, daemon=True).start()
+
+    def submit(
+        self, input: Input, *, client_id: str = "", state: State | None = None
+    ) -> Request[Input, Output, State]:
+        """Queue a request. Use it in a `with` block, or `abort` it, unless it finishes."""
+        self.check_health()
+        id = f"req_{secrets.token_hex(12)}"
+        ticket = Ticket(NewRequest(id=id, client_id=client_id, row=-1, input=input, state=state))
+        request: Request[Input, Output, State] = Request(
+            id, ticket, self._scheduler, self._changed, lambda: self._requests.pop(id, None)
+        )
+        self._requests[id] = request
+        with self._changed:
+            self._scheduler.add(id, ticket)
+            self._changed.notify()
+        return request
+
+    def check_health(self, step_timeout: float | None = None) -> None:
+        """Raise `EngineDead` if it has died or stopped, or its step has lasted that long."""
+        if self._death is not None or self._stopping:
+            raise self._dead()
+        began = self._step_began
+        if step_timeout and began is not None and time.monotonic() - began > step_timeout:
+            raise EngineDead(f"A step of the {self.stage} stage has lasted over {step_timeout:g} s")
+
+    async def stop(self) -> None:
+        """Returns once the thread has ended and let go of the runner."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+        await self._ended.wait()
+
+    def _dead(self) -> EngineDead:
+        cause = "was stopped" if self._death is None else f"died. {_describe(self._death)}"
+        error = EngineDead(f"The {self.stage} stage {cause}")
+        error.__cause__ = self._death
+        return error
+
+    def _deliver(
+        self, batch: Batch[Input, State], outcomes: Sequence[Outcome[Output, State]], began: float
+    ) -> None:
+        fed = [*(new.id for new in batch.new), *(old.id for old in batch.running if old.chunks)]
+        for id in fed:
+            if (request := self._requests.get(id)) and request._fed_at is not None:
+                metrics.QUEUE_SECONDS.labels(self.stage).observe(max(began - request._fed_at, 0))
+        states = {}
+        for outcome in outcomes:
+            if isinstance(outcome, Exported):
+                states[outcome.id] = outcome.state
+        for id in batch.export:
+            if (request := self._requests.get(id)) is not None:
+                request._on_export(states.get(id))
+        for outcome in outcomes:
+            if (request := self._requests.get(outcome.id)) is None:
+                continue
+            if isinstance(outcome, Failed):
+                request._end(stage_error(self.stage, outcome.error))
+            elif isinstance(outcome, Result):
+                if outcome.output is not None and request._fed_at is not None:
+                    waited, request._fed_at = time.monotonic() - request._fed_at, None
+                    metrics.FIRST_OUTPUT_SECONDS.labels(self.stage).observe(waited)
+                request._on_result(outcome)
+
+    def _on_thread_end(self, death: BaseException | None) -> None:
+        self._death = death
+        for request in list(self._requests.values()):
+            request._end(self._dead())
+        self._ended.set()
+
+    # All that follows runs on the thread.
+
+    def _run(self, runner: Runner[Input, Output, State]) -> None:
+        death = None
+        try:
+            while self._step(runner):
+                pass
+        except BaseException as error:
+            death = error
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._on_thread_end, death)
+
+    def _step(self, runner: Runner[Input, Output, State]) -> bool:
+        if (batch := self._next_batch()) is None:
+            return False
+        self._step_began = began = time.monotonic()
+        outcomes = list(runner.step(batch))
+        self._step_began = None
+        if size := len(batch.new) + len(batch.running):
+            metrics.BATCH_SIZE.labels(self.stage).observe(size)
+            metrics.STEP_SECONDS.labels(self.stage).observe(time.monotonic() - began)
+        with self._changed:
+            for outcome in outcomes:
+                self._scheduler.settle(outcome)
+        self._loop.call_soon_threadsafe(self._deliver, batch, outcomes, began)
+        return True
+
+    def _next_batch(self) -> Batch[Input, State] | None:
+        scheduler = self._scheduler
+        with self._changed:
+            while not self._stopping:
+                now = time.monotonic()
+                if not scheduler.has_work:
+                    self._next_beat = None
+                elif self._next_beat is None or now >= self._next_beat:
+                    return scheduler.next_batch(only_chores=False, missed_beats=self._beat(now))
+                # An export or an abort does not wait for the beat.
+                if scheduler.has_chores:
+                    return scheduler.next_batch(only_chores=True)
+                self._changed.wait(self._next_beat and self._next_beat - now)
+        return None
+
+    def _beat(self, now: float) -> int:
+        """Beats that have passed are left out, since a burst of steps would be heard."""
+        if self._period is None:
+            return 0
+        due = self._next_beat or now
+        missed = int((now - due) / self._period)
+        self._next_beat = due + (missed + 1) * self._period
+        return missed
+
+
+def stage_error(stage: str, cause: Exception) -> StaylineError:
+    if isinstance(cause, StaylineError):
+        message = f"The {stage} stage failed. {cause.message}"
+        error = StaylineError(cause.code, message, retryable=cause.retryable)
+    else:
+        error = StaylineError("engine_error", f"The {stage} stage failed. {_describe(cause)}")
+    error.__cause__ = cause
+    return error
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,58 @@
+"""Typed payloads as bytes, tensors included. Reading one runs no code of its writer's."""
+
+import sys
+from typing import Any, TypeVar, get_origin
+
+import msgspec
+import numpy as np
+from safetensors import SafetensorError
+from safetensors import numpy as with_numpy
+
+_T = TypeVar("_T")
+
+_FIELDS = "fields"
+
+
+def pack(payload: object) -> bytes:
+    """Whatever msgspec encodes, with NumPy arrays and torch tensors in it, as safetensors."""
+    torch = sys.modules.get("torch")
+    tensors: dict[str, Any] = {}
+
+    def set_aside(value: Any) -> str:
+        if isinstance(value, np.ndarray):
+            tensors[name := str(len(tensors))] = value.copy()
+        elif torch is not None and isinstance(value, torch.Tensor):
+            layout = torch.contiguous_format
+            copy = value.detach().to("cpu", copy=True, memory_format=layout)
+            tensors[name := str(len(tensors))] = copy
+        else:
+            raise TypeError(f"A payload cannot hold a {type(value).__name__}")
+        return name
+
+    fields = msgspec.msgpack.encode(payload, enc_hook=set_aside)
+    tensors[_FIELDS] = np.frombuffer(bytearray(fields), np.uint8)
+    if torch is None or all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
+        return with_numpy.save(tensors)
+    from safetensors import torch as with_torch
+
+    return with_torch.save({name: torch.as_tensor(tensor) for name, tensor in tensors.items()})
+
+
+def unpack(data: bytes, kind: type[_T]) -> _T:
+    """Tensors come back on the CPU. Raises `ValueError` if the data is not of that kind."""
+    try:
+        if "torch" in sys.modules:
+            from safetensors import torch as with_torch
+
+            tensors: dict[str, Any] = with_torch.load(data)
+        else:
+            tensors = with_numpy.load(data)
+
+        def put_back(wanted: type, name: str) -> Any:
+            is_array = (get_origin(wanted) or wanted) is np.ndarray
+            return np.asarray(tensors[name]) if is_array else tensors[name]
+
+        fields = np.asarray(tensors[_FIELDS]).tobytes()
+        return msgspec.msgpack.decode(fields, type=kind, dec_hook=put_back)
+    except (SafetensorError, KeyError, msgspec.DecodeError) as error:
+        raise ValueError(f"That is no packed {kind.__name__}: {error}") from None

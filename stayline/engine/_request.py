@@ -1,0 +1,125 @@
+"""The event loop's handle on one request."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self
+
+from stayline.engine._batch import Input, Output, Result, State
+from stayline.engine._scheduler import MOST_UNREAD, Scheduler, Ticket
+
+
+class Request(Generic[Input, Output, State]):
+    """Iterate over it for its outputs. With 16 of them unread it waits.
+
+    Whatever is asked of it takes effect in the next step.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        ticket: Ticket[Input, State],
+        scheduler: Scheduler[Input, State],
+        changed: threading.Condition,
+        forget: Callable[[], object],
+    ) -> None:
+        self.id = id
+        self.ended = False
+        self._ticket = ticket
+        self._scheduler = scheduler
+        self._changed = changed
+        self._forget = forget
+        self._outputs: deque[Output] = deque()
+        self._arrived = asyncio.Event()
+        self._error: Exception | None = None
+        self._exports: deque[asyncio.Future[State | None]] = deque()
+        self._fed_at: float | None = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Output:
+        while not self._outputs:
+            if self.ended:
+                raise self._error or StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        with self._changed:
+            self._ticket.unread -= 1
+            if self._ticket.unread == MOST_UNREAD - 1:
+                self._changed.notify()
+        return self._outputs.popleft()
+
+    @property
+    def unread(self) -> tuple[Output, ...]:
+        return tuple(self._outputs)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._ticket.request is None
+
+    def send(self, chunk: Input) -> None:
+        """Give it more input. That also ends a pause."""
+        self._fed_at = time.monotonic()
+        with self._changed:
+            self._ticket.chunks.append(chunk)
+            self._ticket.paused = False
+            self._changed.notify()
+
+    def pause(self) -> None:
+        """Stop its work and keep its state."""
+        with self._changed:
+            self._ticket.paused = True
+
+    def abort(self) -> None:
+        """Stop its work and free its state."""
+        with self._changed:
+            self._scheduler.end(self.id, finished=False)
+            self._changed.notify()
+        self._end(None)
+
+    async def export(self, *, free: bool = False) -> State | None:
+        """Its state between two steps, or `None` if it has ended or the runner gives none."""
+        exported: asyncio.Future[State | None] = asyncio.get_running_loop().create_future()
+        with self._changed:
+            if self._ticket.request is not None:
+                exported.set_result(self._ticket.request.state)
+            elif not self.ended and self._scheduler.export(self.id):
+                self._exports.append(exported)
+            else:
+                exported.set_result(None)
+            if free:
+                self._scheduler.end(self.id, finished=False)
+            self._changed.notify()
+        try:
+            return await exported
+        finally:
+            if free:
+                self._end(None)
+
+    def _on_export(self, state: State | None) -> None:
+        if self._exports and not (exported := self._exports.popleft()).done():
+            exported.set_result(state)
+
+    def _on_result(self, result: Result[Output]) -> None:
+        if result.output is not None:
+            self._outputs.append(result.output)
+            self._arrived.set()
+        if result.then == "finish":
+            self._end(None)
+
+    def _end(self, error: Exception | None) -> None:
+        if not self.ended:
+            self.ended, self._error = True, error
+            self._forget()
+            self._arrived.set()
+            while self._exports:
+                self._on_export(None)

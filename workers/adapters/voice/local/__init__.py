@@ -1,0 +1,45 @@
+"""Stages that run on this worker, each on an engine of its own."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from workers.adapters.voice.local.downloads import showing_download
+from workers.adapters.voice.options import (
+    DEFAULT_VOICE,
+    DEFAULTS_FOR_A_CPU,
+    DEFAULTS_FOR_A_GPU,
+    Options,
+    StageName,
+)
+from workers.adapters.voice.stages import Stage
+
+
+async def local_stages(name: StageName, options: Options, slots: int) -> AsyncIterator[Stage]:
+    """Each replica as it has been loaded. A stage imports only the libraries that it needs."""
+    if name == "tts":
+        from workers.adapters.voice.local.speaker import VOICES, LocalSpeaker, Piper
+
+        for _ in range(options.tts_replicas):
+            with showing_download(VOICES):
+                piper = await asyncio.to_thread(Piper, options.tts or DEFAULT_VOICE)
+            yield LocalSpeaker(piper)
+        return
+
+    from workers.adapters.voice.local.chat import LocalChat
+    from workers.adapters.voice.local.devices import devices_in
+    from workers.adapters.voice.local.language_model import LanguageModel
+    from workers.adapters.voice.local.transcriber import LocalTranscriber, Whisper
+
+    for device in devices_in(options.device):
+        defaults = DEFAULTS_FOR_A_GPU if device.type == "cuda" else DEFAULTS_FOR_A_CPU
+        model = getattr(options, name) or defaults[name]
+        with showing_download(model):
+            if name == "stt":
+                whisper = await asyncio.to_thread(
+                    Whisper, model, options.language, device, options.dtype
+                )
+                stage: Stage = LocalTranscriber(whisper, options.stt_batch)
+            else:
+                language = await asyncio.to_thread(LanguageModel, model, device, options.dtype)
+                stage = LocalChat(language, options, slots)
+        yield stage

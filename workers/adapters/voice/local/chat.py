@@ -1,0 +1,203 @@
+"""The chat stage on this worker, as the event loop sees it."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+import torch
+from msgspec import Struct
+
+from stayline import FunctionCall, StaylineError, Usage
+from stayline.engine import Engine, Prompt, Request, Sampling, pack, unpack
+from stayline.engine.metrics import HANDED_OVER_BYTES
+from workers.adapters.voice.local.chat_runner import ROOM, ChatRunner, Memory, Turn, Written
+from workers.adapters.voice.local.kv import token_count
+from workers.adapters.voice.local.language_model import LanguageModel
+from workers.adapters.voice.local.prompts import Prompts
+from workers.adapters.voice.options import Options
+from workers.adapters.voice.stages import Chat, Question
+
+_BUDGET_ON_A_CPU = 2 * 2**30
+# The rest is for activations, and for the copy that is made when the batch changes.
+_SHARE_OF_A_GPU = 0.4
+_PART_OVERHEAD = 1024
+
+
+class _Answer(Struct):
+    response_id: str
+    prompt: list[int]
+    tokens: list[int]
+
+
+class _Header(Struct, kw_only=True):
+    """The first part of a cache. A part for each layer follows."""
+
+    fingerprint: str
+    first_turn: str | None
+    answer: _Answer | None
+    cached: list[int]
+
+
+class _Layer(Struct):
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+class _Call:
+    def __init__(self) -> None:
+        self.request: Request[Turn, Written, Memory] | None = None
+        self.turns = 0
+        self.first_turn: str | None = None
+        """The id of the oldest item that still fits."""
+        self.answer: _Answer | None = None
+        self.imported: Memory | None = None
+
+
+class LocalChat(Chat):
+    def __init__(self, model: LanguageModel, options: Options, slots: int) -> None:
+        self._model = model
+        self._prompts = Prompts(model.tokenizer)
+        self._repetition_penalty = options.repetition_penalty
+        budget = _budget(model, options.kv_budget_mb) // max(model.token_bytes, 1)
+        self._context = min(options.context_tokens, model.positions or budget, budget - ROOM)
+        if self._context <= options.max_tokens:
+            raise ValueError(
+                f"max_tokens={options.max_tokens} leaves no room for a prompt: the model, "
+                f"context_tokens and kv_budget_mb allow {max(self._context, 0)} tokens in all"
+            )
+        self._engine = Engine(ChatRunner(model, budget), stage="chat", rows=slots)
+        self._calls: dict[str, _Call] = {}
+
+    async def write(self, question: Question) -> AsyncGenerator[str | FunctionCall | Usage]:
+        call = self._calls.setdefault(question.session_id, _Call())
+        answer = call.answer
+        if (
+            answer is None
+            or answer.response_id != question.response_id
+            or not self._text(answer).startswith(question.said)
+        ):
+            said = self._model.tokenizer.encode(question.said, add_special_tokens=False)
+            prompt = await self._prompt(call, question, self._context - question.max_tokens)
+            call.answer = answer = _Answer(question.response_id, prompt, said)
+        shown = len(question.said)
+        async with aclosing(self._extend_within_memory(call, question, answer)) as steps:
+            async for _ in steps:
+                # A character can span tokens, and decodes as U+FFFD until its last one has come.
+                if piece := self._text(answer)[shown:].rstrip("\ufffd"):
+                    shown += len(piece)
+                    yield piece
+        yield Usage(input_tokens=len(answer.prompt), output_tokens=len(answer.tokens))
+
+    def _text(self, answer: _Answer) -> str:
+        return str(self._model.tokenizer.decode(answer.tokens, skip_special_tokens=True))
+
+    async def _prompt(self, call: _Call, question: Question, most: int) -> list[int]:
+        turns = [item for item in question.history if item.text and item.role != "tool"]
+        ids = [item.id for item in turns]
+        turns = turns[ids.index(call.first_turn) if call.first_turn in ids else 0 :]
+        prompt, kept = await asyncio.to_thread(
+            self._prompts.fit, question.instructions, turns, most
+        )
+        if kept < len(turns):
+            call.first_turn = turns[-kept].id
+        return prompt
+
+    async def _extend_within_memory(
+        self, call: _Call, question: Question, answer: _Answer
+    ) -> AsyncGenerator[None]:
+        """Yields whenever the answer may have grown."""
+        yield
+        while len(answer.tokens) < question.max_tokens:
+            request = self._begin_turn(call, question, answer)
+            try:
+                async for written in request:
+                    if written.turn == call.turns:
+                        answer.tokens += [] if written.token is None else [written.token]
+                        yield
+                        if written.is_last:
+                            return
+                return
+            except StaylineError as error:
+                if error.code != "out_of_memory":
+                    raise
+                try:
+                    answer.prompt = await self._prompt(call, question, len(answer.prompt) - 1)
+                except StaylineError:
+                    raise error from None
+            finally:
+                request.pause()
+
+    def _begin_turn(
+        self, call: _Call, question: Question, answer: _Answer
+    ) -> Request[Turn, Written, Memory]:
+        sampling = Sampling(
+            max_tokens=question.max_tokens,
+            temperature=question.temperature or 0,
+            repetition_penalty=self._repetition_penalty,
+            seed=zlib.crc32(question.response_id.encode()),
+        )
+        call.turns += 1
+        prompt = Prompt(
+            tokens=tuple(answer.prompt), written=tuple(answer.tokens), sampling=sampling
+        )
+        turn = Turn(call.turns, prompt)
+        if call.request is None or call.request.ended:
+            call.request = self._engine.submit(
+                turn, client_id=question.session_id, state=call.imported
+            )
+            call.imported = None
+        else:
+            call.request.send(turn)
+        return call.request
+
+    def forget(self, session_id: str) -> None:
+        if (call := self._calls.pop(session_id, None)) and call.request is not None:
+            call.request.abort()
+
+    async def export_cache(self, session_id: str, most_bytes: int) -> AsyncIterator[bytes]:
+        if (call := self._calls.get(session_id)) is None:
+            return
+        memory = await call.request.export(free=True) if call.request else call.imported
+        header = _Header(
+            fingerprint=self._model.fingerprint,
+            first_turn=call.first_turn,
+            answer=call.answer,
+            cached=memory.tokens if memory else [],
+        )
+        layers = memory.layers if memory else []
+        size = len(pack(header)) + len(header.cached) * self._model.token_bytes
+        if size + len(layers) * _PART_OVERHEAD > most_bytes:
+            # The answer's tokens alone still let it go on word for word.
+            header.cached, layers = [], []
+        for payload in (header, *(_Layer(*layer) for layer in layers)):
+            yield (part := await asyncio.to_thread(pack, payload))
+            HANDED_OVER_BYTES.labels("chat", "out").inc(len(part))
+
+    async def import_cache(self, session_id: str, parts: AsyncIterator[bytes]) -> None:
+        header = unpack(await anext(parts), _Header)
+        if header.fingerprint != self._model.fingerprint:
+            raise StaylineError("cache_of_another_model", "It is of another model or precision")
+        self._calls[session_id] = call = _Call()
+        call.first_turn, call.answer, layers = header.first_turn, header.answer, []
+        async for part in parts:
+            layer = await asyncio.to_thread(unpack, part, _Layer)
+            layers.append((layer.keys, layer.values))
+            HANDED_OVER_BYTES.labels("chat", "in").inc(len(part))
+        if layers and token_count(layers) == len(header.cached):
+            call.imported = Memory(header.cached, layers)
+
+    def check_health(self, step_timeout: float) -> None:
+        self._engine.check_health(step_timeout)
+
+    async def stop(self) -> int:
+        await self._engine.stop()
+        return self._model.weight_bytes
+
+
+def _budget(model: LanguageModel, megabytes: int | None) -> int:
+    if megabytes is not None:
+        return megabytes * 2**20
+    if model.device.type != "cuda":
+        return _BUDGET_ON_A_CPU
+    return int(torch.cuda.mem_get_info(model.device)[0] * _SHARE_OF_A_GPU)

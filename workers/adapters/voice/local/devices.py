@@ -1,0 +1,48 @@
+"""Where a model runs, and what its errors say about that device."""
+
+import traceback
+
+import torch
+import transformers
+
+from stayline import StaylineError
+from workers.adapters.voice.options import Precision
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def devices_in(names: str | None) -> list[torch.device]:
+    if names is None:
+        return [torch.device("cuda" if torch.cuda.is_available() else "cpu")]
+    devices = [torch.device(name.strip()) for name in names.split(",")]
+    for device in devices:
+        if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+            raise ValueError(f"there is no device {device}: torch finds {count} CUDA device(s)")
+    return devices
+
+
+def dtype_for(precision: Precision, device: torch.device, on_a_gpu: str) -> str:
+    if precision != "auto":
+        return precision
+    return on_a_gpu if device.type == "cuda" else "float32"
+
+
+def check_device(device: torch.device) -> None:
+    """After some errors a CUDA device refuses all work. Raising that is the engine's death."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )
+
+
+def as_failure(error: Exception) -> Exception:
+    if is_out_of_memory(error):
+        return StaylineError("out_of_memory", "Its device is out of memory", retryable=True)
+    # Its frames hold tensors.
+    traceback.clear_frames(error.__traceback__)
+    return error

@@ -1,0 +1,44 @@
+"""Logs a model's download. The libraries' own bars would garble the log."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import structlog
+from huggingface_hub import constants
+from huggingface_hub.utils import disable_progress_bars
+
+_log = structlog.get_logger()
+
+_INTERVAL = 1.0
+
+
+@contextmanager
+def showing_download(repository: str) -> Iterator[None]:
+    """Watches the cache's folder, which works whichever files the loader asks for."""
+    disable_progress_bars()
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "blobs")
+    before, over = _size(folder), threading.Event()
+
+    def watch() -> None:
+        shown, is_last = 0, False
+        while not is_last:
+            is_last = over.wait(_INTERVAL)
+            if (megabytes := (_size(folder) - before) // 10**6) > shown:
+                _log.info("downloading", model=repository, megabytes=(shown := megabytes))
+
+    threading.Thread(target=watch, name="download", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    with suppress(OSError):
+        for file in folder.iterdir():
+            with suppress(OSError):
+                size += file.stat().st_size
+    return size

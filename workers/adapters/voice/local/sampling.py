@@ -1,0 +1,34 @@
+"""Chooses each row's next token."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+
+from stayline.engine import Sampling
+
+# Below this, dividing by the temperature overflows, and the choice is greedy anyway.
+_COLDEST = 0.01
+
+
+def choose(
+    logits: torch.Tensor, rows: Sequence[tuple[Sampling, Sequence[int]]]
+) -> list[int | None]:
+    """Each row has its settings and its answer so far. `None` is for logits that are no numbers.
+
+    A draw depends only on the seed and its place in the answer, so neither the rest of the batch
+    nor a move to another worker changes it.
+    """
+    for scores, (sampling, written) in zip(logits, rows, strict=True):
+        if written and (penalty := sampling.repetition_penalty) != 1:
+            repeats = torch.tensor(written, device=scores.device)
+            seen = scores[repeats]
+            scores[repeats] = torch.where(seen < 0, seen * penalty, seen / penalty)
+    best, tokens = logits.max(dim=1)
+    for row, (sampling, written) in enumerate(rows):
+        if sampling.temperature >= _COLDEST:
+            shares = (logits[row] / sampling.temperature).softmax(0).cumsum(0)
+            draw = random.Random(f"{sampling.seed}/{len(written)}").random()
+            tokens[row] = torch.searchsorted(shares, shares[-1] * draw)
+    sound = best.isfinite().tolist()
+    return [token if ok else None for token, ok in zip(tokens.tolist(), sound, strict=True)]

@@ -1,0 +1,65 @@
+"""Text to speech with Piper, on the CPU."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+from piper import PiperVoice
+
+from stayline import Audio, AudioFormat
+from stayline.engine import Batch, Engine, Failed, Outcome, Result, Runner
+from workers.adapters.voice.stages import Speaker
+
+VOICES = "rhasspy/piper-voices"
+_VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")
+
+
+class Piper(Runner[str, Audio, None]):
+    def __init__(self, name: str) -> None:
+        self._voice = PiperVoice.load(path := _find(name))
+        self._format = AudioFormat("pcm16", self._voice.config.sample_rate)
+        self.weight_bytes = path.stat().st_size
+
+    def step(self, batch: Batch[str, None]) -> Iterator[Outcome[Audio, None]]:
+        for new in batch.new:
+            try:
+                sound = b"".join(c.audio_int16_bytes for c in self._voice.synthesize(new.input))
+            except Exception as error:
+                yield Failed(new.id, error)
+            else:
+                yield Result(new.id, Audio(sound, self._format), then="finish")
+
+
+class LocalSpeaker(Speaker):
+    def __init__(self, piper: Piper) -> None:
+        self._weight_bytes = piper.weight_bytes
+        # Piper takes one sentence at a time, so calls take turns.
+        self._engine = Engine(piper, stage="tts", rows=1)
+
+    async def speak(self, session_id: str, sentence: str, voice: str | None) -> Audio:
+        with self._engine.submit(sentence, client_id=session_id) as request:
+            return await anext(request)
+
+    def check_health(self, step_timeout: float) -> None:
+        self._engine.check_health(step_timeout)
+
+    async def stop(self) -> int:
+        await self._engine.stop()
+        return self._weight_bytes
+
+
+def _find(name: str) -> Path:
+    path = Path(name)
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if len(models := list(path.glob("*.onnx"))) != 1:
+            raise ValueError(f"the folder must hold one .onnx file, and holds {len(models)}")
+        return models[0]
+    if (match := _VOICE_NAME.fullmatch(name)) is None:
+        raise ValueError("it is no file or folder, nor a name like en_US-ljspeech-medium")
+    locale, language, speaker, quality = match.groups()
+    file = f"{language}/{locale}/{speaker}/{quality}/{name}.onnx"
+    hf_hub_download(VOICES, f"{file}.json")
+    return Path(hf_hub_download(VOICES, file))

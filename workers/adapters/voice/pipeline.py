@@ -1,0 +1,79 @@
+"""One response through the stages. Speech begins while the chat model still writes."""
+
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stayline import Chunk, FunctionCall, InputTranscript, Item, ResponseContext, Text, Usage
+from workers.adapters.running_ahead import running_ahead
+from workers.adapters.voice.sentences import Sentences
+from workers.adapters.voice.stages import Chat, Question, Speaker, Transcriber, is_audible
+
+_INSTRUCTIONS = "You are a helpful voice assistant. Answer in a few short, plain sentences."
+
+
+class Pipeline(NamedTuple):
+    """A call's own replica of each stage."""
+
+    transcriber: Transcriber
+    chat: Chat
+    speaker: Speaker
+
+    async def respond(self, context: ResponseContext, max_tokens: int) -> AsyncGenerator[Chunk]:
+        session, progress = context.session, context.progress
+        if progress.calls:
+            # They are the last thing that an answer holds.
+            return
+        history: list[Item] = []
+        for item in context.history:
+            if item.audio is not None and not item.text:
+                if is_audible(np.frombuffer(item.audio.data, np.float32)):
+                    item = replace(
+                        item, text=await self.transcriber.transcribe(session.id, item.audio)
+                    )
+                yield InputTranscript(item.id, item.text)
+            if item.text or item.call or item.role == "tool":
+                history.append(item)
+        question = Question(
+            session_id=session.id,
+            response_id=context.response_id,
+            instructions=context.instructions or _INSTRUCTIONS,
+            history=history,
+            max_tokens=min(context.max_output_tokens or max_tokens, max_tokens),
+            temperature=session.settings.temperature,
+            tools=context.tools,
+            tool_choice=context.tool_choice,
+            said=progress.transcript or progress.text,
+        )
+        aloud, written = "audio" in context.modalities, self.chat.write(question)
+        async with aclosing(running_ahead(_in_sentences(written)) if aloud else written) as pieces:
+            async for piece in pieces:
+                if not isinstance(piece, str):
+                    yield piece
+                elif aloud:
+                    words = re.sub(r"[*#`_]", " ", piece)
+                    speech = await self.speaker.speak(session.id, words, session.settings.voice)
+                    yield replace(speech, transcript=piece)
+                else:
+                    yield Text(piece)
+
+
+async def _in_sentences(
+    pieces: AsyncGenerator[str | FunctionCall | Usage],
+) -> AsyncGenerator[str | FunctionCall | Usage]:
+    sentences, last = Sentences(), []
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if isinstance(piece, str):
+                for sentence in sentences.add(piece):
+                    yield sentence
+            else:
+                last.append(piece)
+    if sentences.rest.strip():
+        yield sentences.rest
+    for piece in last:
+        yield piece

@@ -1,0 +1,193 @@
+"""Streaming chat completions, with tools."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from stayline import FunctionCall, Item, StaylineError, Usage
+from workers.adapters.voice.remote.server import Refusal, Server, words_of
+from workers.adapters.voice.stages import Chat, Question, without_oldest
+
+# Not every server can extend a message, but each can be asked.
+_GO_ON = "You were cut off. Go on from exactly where you stopped, and repeat nothing."
+_CONTEXT_IS_FULL = re.compile(r"context.(length|size|window)|prompt is too long", re.IGNORECASE)
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallDelta(Struct):
+    index: int = 0
+    id: str | None = None
+    function: _Function = msgspec.field(default_factory=_Function)
+
+
+class _Delta(Struct):
+    content: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Event(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Answer:
+    """It lasts through every attempt, so that a stream which breaks off goes on."""
+
+    def __init__(self, question: Question, model: str) -> None:
+        self.question = question
+        self.said = question.said
+        self._model = model
+
+    def request(self) -> dict[str, Any]:
+        question = self.question
+        messages = [{"role": "system", "content": question.instructions}]
+        messages += _messages(question.history)
+        if self.said:
+            messages.append({"role": "assistant", "content": self.said})
+            messages.append({"role": "user", "content": _GO_ON})
+        body = {
+            "model": self._model,
+            "messages": messages,
+            "max_tokens": question.max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        if question.temperature is not None:
+            body["temperature"] = question.temperature
+        if question.tools:
+            body["tools"] = [{"type": "function", "function": asdict(t)} for t in question.tools]
+            body["tool_choice"] = question.tool_choice
+        return {"json": body}
+
+    async def read(
+        self, response: aiohttp.ClientResponse
+    ) -> AsyncIterator[str | FunctionCall | Usage]:
+        """An empty piece shows that the server is still writing."""
+        calls: dict[int, FunctionCall] = {}
+        seam, usage, ending = _Seam(self.said), None, None
+        async for event in _events(response):
+            usage, piece = event.usage or usage, ""
+            for choice in (event.choices or [])[:1]:
+                ending, delta = choice.finish_reason or ending, choice.delta or _Delta()
+                piece = seam.joined(delta.content or "")
+                for part in delta.tool_calls or ():
+                    call = calls.get(part.index, FunctionCall("", ""))
+                    calls[part.index] = FunctionCall(
+                        part.function.name or call.name,
+                        call.arguments + (part.function.arguments or ""),
+                        part.id or call.call_id,
+                    )
+            self.said += piece
+            yield piece
+        if ending is None:
+            raise Refusal("broke off", passing=True)
+        # Arguments that the limit has cut short are no JSON.
+        for call in list(calls.values())[: -1 if ending == "length" else None]:
+            yield replace(call, arguments=call.arguments or "{}")
+        if usage is not None:
+            yield Usage(input_tokens=usage.prompt_tokens, output_tokens=usage.completion_tokens)
+
+
+class _Seam:
+    """Joins the rest of an answer to its start, even if the model begins again from the top."""
+
+    def __init__(self, start: str) -> None:
+        self._start = start
+        self._held = ""
+
+    def joined(self, piece: str) -> str:
+        if not self._start:
+            return piece
+        self._held += piece
+        start, held = self._start.lstrip(), self._held.lstrip()
+        if start.startswith(held):
+            return ""
+        self._start = ""
+        if held.startswith(start):
+            return held.removeprefix(start)
+        needs_space = held[0].isalnum() and held[0].isascii() and not start[-1:].isspace()
+        return f" {held}" if needs_space else self._held
+
+
+class RemoteChat(Chat):
+    def __init__(self, server: Server, model: str) -> None:
+        self._server = server
+        self._model = model
+
+    async def write(self, question: Question) -> AsyncGenerator[str | FunctionCall | Usage]:
+        answer = _Answer(question, self._model)
+        while True:
+            pieces = self._server.stream(
+                question.session_id, "chat/completions", answer.request, answer.read
+            )
+            try:
+                async with aclosing(pieces):
+                    async for piece in pieces:
+                        if piece:
+                            yield piece
+                return
+            except StaylineError as error:
+                if not _CONTEXT_IS_FULL.search(error.message):
+                    raise
+                history = answer.question.history
+                if len(fewer := without_oldest(history, 0.5)) == len(history):
+                    raise StaylineError("context_length_exceeded", error.message) from None
+                answer.question = replace(question, history=fewer)
+
+    async def stop(self) -> int:
+        await self._server.close()
+        return 0
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
+    try:
+        async for line in response.content:
+            data = line.removeprefix(b"data:").strip()
+            if line.startswith(b"data:") and data not in (b"", b"[DONE]"):
+                event = msgspec.json.decode(data, type=_Event)
+                if event.error is not None:
+                    raise Refusal(f"reported an error: {words_of(event.error)}", passing=False)
+                yield event
+    except (ValueError, aiohttp.http.HttpProcessingError) as error:
+        raise Refusal(f"sent no chat completion: {words_of(error)}", passing=False) from None
+
+
+def _messages(history: Sequence[Item]) -> list[dict[str, Any]]:
+    """Servers refuse a call that its output does not follow at once, and an output with no call."""
+    outputs = {item.call_id: item.text for item in history if item.role == "tool"}
+    messages: list[dict[str, Any]] = []
+    owed: list[dict[str, Any]] = []
+    for item in history:
+        if item.call is None:
+            messages, owed = messages + owed, []
+            if item.role != "tool":
+                messages.append({"role": item.role, "content": item.text})
+        elif (id := item.call.call_id) in outputs:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            function = {"name": item.call.name, "arguments": item.call.arguments}
+            call = {"id": id, "type": "function", "function": function}
+            messages[-1].setdefault("tool_calls", []).append(call)
+            owed.append({"role": "tool", "tool_call_id": id, "content": outputs[id]})
+    return messages + owed

@@ -1,0 +1,159 @@
+"""Requests to one stage's servers, with timeouts and bounded retries."""
+
+import asyncio
+import hashlib
+import random
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+import structlog
+
+from stayline import StaylineError
+from stayline.engine.metrics import FIRST_OUTPUT_SECONDS
+from workers.adapters.upstreams import authorization, checked_url
+from workers.adapters.voice.options import Options, StageName
+
+_log = structlog.get_logger()
+
+_T = TypeVar("_T")
+
+_LARGEST_BODY = 32 * 2**20
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 2.0
+_PASSING_STATUSES = (408, 409, 429)
+
+
+class Refusal(Exception):
+    def __init__(self, problem: str, *, passing: bool, pause: float = 0) -> None:
+        self.problem = problem
+        self.passing = passing
+        self.pause = pause
+
+
+class Server:
+    """With several URLs, a call keeps to one on every worker, and leaves it only while it fails."""
+
+    def __init__(self, stage: StageName, options: Options) -> None:
+        self._stage = stage
+        self._options = options
+        addresses = getattr(options, f"{stage}_url").split(",")
+        self._urls = [checked_url(f"{stage}_url", url, ("http", "https")) for url in addresses]
+        self._http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=authorization(getattr(options, f"{stage}_key_env")),
+            timeout=aiohttp.ClientTimeout(),
+            read_bufsize=2**20,
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def fetch(self, session_id: str, path: str, body: Callable[[], dict[str, Any]]) -> bytes:
+        async def whole(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+            yield await _read(response)
+
+        (answer,) = [answer async for answer in self.stream(session_id, path, body, whole)]
+        return answer
+
+    async def stream(
+        self,
+        session_id: str,
+        path: str,
+        body: Callable[[], dict[str, Any]],
+        read: Callable[[aiohttp.ClientResponse], AsyncIterator[_T]],
+    ) -> AsyncGenerator[_T]:
+        """Yields what `read` makes of the response, each within the timeout of the last.
+
+        `body` is asked for each attempt. Closing this closes the connection, which stops the model.
+        """
+        urls = sorted(
+            self._urls, key=lambda u: hashlib.sha256(f"{session_id}{u}".encode()).digest()
+        )
+        timeout, began, is_first = self._options.timeout, time.monotonic(), True
+        for attempt in range(self._options.retries + 1):
+            url = urls[attempt % len(urls)]
+            try:
+                async with aclosing(self._attempt(str(url / path), body(), read)) as answers:
+                    async for answer in answers:
+                        if is_first:
+                            waited, is_first = time.monotonic() - began, False
+                            FIRST_OUTPUT_SECONDS.labels(self._stage).observe(waited)
+                        yield answer
+                return
+            except Refusal as error:
+                refusal = error
+            except TimeoutError:
+                refusal = Refusal(f"was silent for {timeout:g} s", passing=True)
+            except (aiohttp.ClientError, OSError) as error:
+                # The client is not told where the server is.
+                verb = "cannot be reached" if isinstance(error, OSError) else "broke off"
+                refusal = Refusal(verb, passing=True)
+            origin = str(url.origin())
+            _log.warning("stage failed", stage=self._stage, server=origin, cause=refusal.problem)
+            if not refusal.passing or attempt == self._options.retries:
+                break
+            if attempt + 1 >= len(urls):
+                pause = max(_FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1), refusal.pause)
+                await asyncio.sleep(min(pause, _LONGEST_PAUSE))
+        raise self.failure(refusal.problem, retryable=refusal.passing)
+
+    def failure(self, problem: str, *, retryable: bool = False) -> StaylineError:
+        message = f"The {self._stage} stage failed. Its server {problem}"
+        return StaylineError("upstream_error", message, retryable=retryable)
+
+    async def _attempt(
+        self,
+        url: str,
+        body: dict[str, Any],
+        read: Callable[[aiohttp.ClientResponse], AsyncIterator[_T]],
+    ) -> AsyncGenerator[_T]:
+        timeout = self._options.timeout
+        async with asyncio.timeout(timeout):
+            response = await self._http.post(url, allow_redirects=False, **body)
+        async with response:
+            if response.status != 200:
+                async with asyncio.timeout(timeout):
+                    raise await _refusal(response)
+            answers = read(response)
+            with suppress(StopAsyncIteration):
+                while True:
+                    async with asyncio.timeout(timeout):
+                        answer = await anext(answers)
+                    yield answer
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    body = bytearray()
+    async for piece in response.content.iter_any():
+        body += piece
+        if len(body) > _LARGEST_BODY:
+            raise Refusal("sent more than 32 MiB", passing=False)
+    return bytes(body)
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> Refusal:
+    status, pause = response.status, response.headers.get("Retry-After", "")
+    # What a server says about a key may quote it.
+    detail = "" if status in (401, 403) else words_of(await _read(response))
+    return Refusal(
+        f"answered HTTP {status}: {detail}".removesuffix(": "),
+        passing=status >= 500 or status in _PASSING_STATUSES,
+        pause=float(pause) if pause.isdecimal() else 0,
+    )
+
+
+def words_of(error: Any) -> str:
+    """The message in an error's body, which each server nests in its own way."""
+    if isinstance(error, bytes):
+        try:
+            return words_of(msgspec.json.decode(error))
+        except (msgspec.DecodeError, UnicodeError):
+            return words_of(error.decode(errors="replace"))
+    if isinstance(error, dict):
+        for key in ("error", "message", "detail"):
+            if error.get(key):
+                return words_of(error[key])
+    return " ".join(str(error)[:300].split())

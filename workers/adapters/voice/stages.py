@@ -1,0 +1,98 @@
+"""What the three stages take and give, wherever they run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from stayline import Audio, AudioFormat, FunctionCall, Item, Tool, ToolChoice, Usage
+
+HEARD_FORMAT = AudioFormat("pcm_f32le", 16_000)
+_QUIETEST_SPEECH = 0.003
+
+
+class Question(Struct, frozen=True, kw_only=True):
+    session_id: str
+    response_id: str
+    instructions: str
+    history: Sequence[Item]
+    """Each has its words, or is a call."""
+    max_tokens: int
+    temperature: float | None = None
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = "auto"
+    said: str = ""
+    """The start of the answer, which the caller has already."""
+
+
+class Stage(ABC):
+    """One replica. A call that is cancelled takes its work with it."""
+
+    @abstractmethod
+    async def warm_up(self) -> None: ...
+
+    @abstractmethod
+    async def stop(self) -> int:
+        """Returns the bytes of its weights."""
+
+    def check_health(self, step_timeout: float) -> None:  # noqa: B027
+        pass
+
+
+class Transcriber(Stage):
+    @abstractmethod
+    async def transcribe(self, session_id: str, speech: Audio) -> str: ...
+
+    async def warm_up(self) -> None:
+        await self.transcribe("", Audio(bytes(HEARD_FORMAT.byte_count(1)), HEARD_FORMAT))
+
+
+class Chat(Stage):
+    @abstractmethod
+    def write(self, question: Question) -> AsyncGenerator[str | FunctionCall | Usage]:
+        """Yields what follows `said`."""
+
+    async def warm_up(self) -> None:
+        hello = Item(id="hello", role="user", modality="text", text="Hello")
+        question = Question(
+            session_id="", response_id="", instructions="Be brief.", history=[hello], max_tokens=2
+        )
+        async for _ in self.write(question):
+            pass
+        self.forget("")
+
+    def forget(self, session_id: str) -> None:
+        pass
+
+    async def export_cache(self, session_id: str, most_bytes: int) -> AsyncIterator[bytes]:
+        return
+        yield
+
+    async def import_cache(self, session_id: str, parts: AsyncIterator[bytes]) -> None:
+        pass
+
+
+class Speaker(Stage):
+    @abstractmethod
+    async def speak(self, session_id: str, sentence: str, voice: str | None) -> Audio:
+        """One chunk for a sentence, so that a takeover finds all of it said or none."""
+
+    async def warm_up(self) -> None:
+        await self.speak("", "Hello.", None)
+
+
+def is_audible(samples: NDArray[np.float32]) -> bool:
+    """Whisper makes words up for silence."""
+    return bool(np.abs(samples).max(initial=0) >= _QUIETEST_SPEECH)
+
+
+def without_oldest(history: Sequence[Item], share: float) -> Sequence[Item]:
+    """Drops about that share. What is left starts with the caller, as templates insist.
+
+    The last turn is never dropped, so the result may be the same.
+    """
+    starts = [index for index, item in enumerate(history) if index and item.role == "user"]
+    wanted = [index for index in starts if index >= len(history) * share] or starts[-1:] or [0]
+    return history[wanted[0] :]
