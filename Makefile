@@ -26,9 +26,10 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev redis
+bench: .venv/dev-voice redis
 	$(BIN)/python -m bench.silence
 	$(BIN)/python -m bench.neighbours
+	$(BIN)/python -m bench.voice
 
 .venv/dev: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Stayline needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'

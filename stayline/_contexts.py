@@ -51,6 +51,8 @@ class SessionContext(Struct, frozen=True, kw_only=True):
 class InputContext(SessionContext, frozen=True, kw_only=True):
     input: Audio | Item
     """A frame of audio, or an item: committed speech, a message or a tool's output."""
+    is_responding: bool = False
+    """For `should_respond`: whether a response is running, which a new one would replace."""
 
 
 class ResponseContext(SessionContext, frozen=True, kw_only=True):

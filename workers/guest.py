@@ -117,7 +117,8 @@ class Guest:
             self._recorder.dialect.error(error)
 
     async def should_respond(self, question: Question) -> bool:
-        context = InputContext(session=self, input=question.input)
+        is_responding = self._dialogue.state.turn.response is not None
+        context = InputContext(session=self, input=question.input, is_responding=is_responding)
         try:
             return await self._steps.call(self._adapter.should_respond, context)
         except StaylineError as error:

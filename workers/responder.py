@@ -95,8 +95,10 @@ class Responder:
         tasks = [self._winding_down] if self._winding_down else []
         self.conclude()
         if self._current is not None:
-            tasks.append(self.unfinished[self._current])
-            self._steps.stop(tasks[-1])
+            # After the engine's death the response is open, but its task has ended.
+            if (task := self.unfinished.get(self._current)) is not None:
+                tasks.append(task)
+                self._steps.stop(task)
             self._release(self._current)
         return tasks
 
@@ -108,9 +110,8 @@ class Responder:
 
     def _interrupt(self, request: Request) -> None:
         self._release(request)
-        if request.returned:
+        if request.returned or (task := self.unfinished.get(request)) is None:
             return
-        task = self.unfinished[request]
         if request.submitted:
             telling = asyncio.create_task(self._tell_of_interrupt(request))
             self._winding_down = asyncio.create_task(self._wind_down(telling, task))

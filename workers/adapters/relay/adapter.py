@@ -80,7 +80,7 @@ class Relay(Adapter):
         """In a live call a response only carries the upstream's next one, so one is enough."""
         if not self._terms.live or isinstance(context.input, Audio):
             return True
-        return context.input.modality == "audio" and not context.session.state.has_response
+        return context.input.modality == "audio" and not context.is_responding
 
     def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
         return with_signs_of_life(context.session.state.respond(context), self._step_timeout)

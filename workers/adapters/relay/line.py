@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -10,7 +9,6 @@ import structlog
 from msgspec.structs import replace
 
 from stayline import (
-    Audio,
     Chunk,
     InputTranscript,
     Item,
@@ -18,19 +16,18 @@ from stayline import (
     Session,
     StaylineError,
 )
+from workers.adapters.relay.live import LiveInput
 from workers.adapters.relay.mirror import Mirror
 from workers.adapters.relay.upstream import OPTIONAL, Address, Lost
-from workers.adapters.relay.wire import FORMAT, Terms
+from workers.adapters.relay.wire import Terms
 
 _log = structlog.get_logger()
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.2, 2.0
-_MOST_UNANSWERED_BYTES = FORMAT.byte_count(10)
 
 
 class Line:
     def __init__(self, address: Address, terms: Terms, retries: int, session: Session) -> None:
-        self.has_response = False
         self._address = address
         self._terms = terms
         self._retries = retries
@@ -39,9 +36,6 @@ class Line:
         self._opening: asyncio.Task[Mirror] | None = self._open()
         self._is_unsure = False
         """It was interrupted while it changed the upstream's conversation."""
-        self._asked_about = ""
-        self._unanswered: deque[Audio | Item] = deque()
-        self._unanswered_bytes = 0
         self._closing: set[asyncio.Task[None]] = set()
 
     def _open(self) -> asyncio.Task[Mirror]:
@@ -49,10 +43,7 @@ class Line:
 
     async def respond(self, context: ResponseContext) -> AsyncGenerator[Chunk]:
         """Begins again on a new upstream session, as long as the caller has had none of it."""
-        self.has_response = True
-        self._unanswered, self._unanswered_bytes = deque(), 0
-        live_input: asyncio.Queue[Audio | Item | None] = asyncio.Queue(1)
-        listening = asyncio.create_task(_read_into(live_input, context))
+        live_input = LiveInput(context.input)
         try:
             for attempt in range(self._retries + 1):
                 has_begun = False
@@ -73,16 +64,15 @@ class Line:
                 pause = _FIRST_PAUSE * 2**attempt * random.uniform(0.5, 1)
                 await asyncio.sleep(min(pause, _LONGEST_PAUSE))
         finally:
-            self.has_response = False
-            listening.cancel()
+            live_input.stop()
 
     async def _attempt(
-        self, context: ResponseContext, live_input: asyncio.Queue[Audio | Item | None]
+        self, context: ResponseContext, live_input: LiveInput
     ) -> AsyncGenerator[Chunk]:
         mirror = await self._prepared(context)
         answer = mirror.answer(f"item_{context.response_id}")
         if self._terms.live:
-            answer = self._while_forwarding(mirror, answer, live_input)
+            answer = live_input.during(answer, mirror)
         async with aclosing(answer):
             async for chunk in answer:
                 yield chunk
@@ -128,46 +118,6 @@ class Line:
         self._opening = None
         return opening.result()
 
-    async def _while_forwarding(
-        self,
-        mirror: Mirror,
-        answer: AsyncGenerator[Chunk],
-        live_input: asyncio.Queue[Audio | Item | None],
-    ) -> AsyncGenerator[Chunk]:
-        forwarding = asyncio.create_task(self._forward(mirror, live_input))
-        coming: asyncio.Future[Chunk | None] | None = None
-        try:
-            while True:
-                coming = asyncio.ensure_future(anext(answer, None))
-                await asyncio.wait([coming, forwarding], return_when=asyncio.FIRST_COMPLETED)
-                if forwarding.done() and not coming.done():
-                    forwarding.result()
-                    # The session is closing, which waits only for an answer that is under way.
-                    if not mirror.is_responding:
-                        return
-                if (chunk := await coming) is None:
-                    return
-                yield chunk
-        finally:
-            tasks = [task for task in (forwarding, coming) if task is not None]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await answer.aclose()
-
-    async def _forward(
-        self, mirror: Mirror, live_input: asyncio.Queue[Audio | Item | None]
-    ) -> None:
-        for again in list(self._unanswered):
-            await _pass_on(mirror, again)
-        while (input := await live_input.get()) is not None:
-            self._unanswered.append(input)
-            self._unanswered_bytes += _size(input)
-            while self._unanswered_bytes > _MOST_UNANSWERED_BYTES:
-                self._unanswered_bytes -= _size(self._unanswered.popleft())
-            await _pass_on(mirror, input)
-        live_input.put_nowait(None)
-
     async def update_settings(self) -> None:
         if self._terms.live and self._mirror is not None and not self._is_unsure:
             with suppress(Lost):
@@ -194,26 +144,5 @@ class Line:
             await asyncio.wait(self._closing)
 
 
-async def _read_into(queue: asyncio.Queue[Audio | Item | None], context: ResponseContext) -> None:
-    async for input in context.input:
-        await queue.put(input)
-    await queue.put(None)
-
-
-async def _pass_on(mirror: Mirror, input: Audio | Item) -> None:
-    if isinstance(input, Audio):
-        await mirror.append(input)
-    elif not _is_typed(input) and input.role == "user" and input.audio is None:
-        await mirror.commit(input, respond=True)
-    elif not mirror.knows(input):
-        await mirror.add(input)
-        if input.role in ("user", "tool"):
-            await mirror.ask()
-
-
 def _is_typed(item: Item) -> bool:
     return item.modality == "text" and item.role != "assistant"
-
-
-def _size(input: Audio | Item) -> int:
-    return len(input.data if isinstance(input, Audio) else input.text) or 1

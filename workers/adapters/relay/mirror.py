@@ -20,9 +20,10 @@ from stayline import (
     Usage,
 )
 from workers.adapters.relay.upstream import OPTIONAL, Address, Lost, Upstream
-from workers.adapters.relay.wire import FORMAT, Event, Terms, in_words
+from workers.adapters.relay.wire import FORMAT, Details, Event, Terms, in_words
 
 _APPEND_SECONDS = 1.0
+_OWN_LIMITS = ("max_output_tokens", "content_filter")
 
 
 class _Known(NamedTuple):
@@ -155,14 +156,16 @@ class Mirror:
                     break
                 case "listen" if event.response_id:
                     break
+        details = event.response.status_details or Details()
+        if event.response.status == "incomplete" and details.reason not in _OWN_LIMITS:
+            raise Lost("cut its answer short")
         self._remember(event, item_id, said)
         if unspoken:
             yield Audio(b"", FORMAT, unspoken)
         if (usage := event.response.usage) is not None:
             yield Usage(input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
         if event.response.status == "failed":
-            details = event.response.status_details
-            cause = details and details.error and details.error.message
+            cause = details.error and details.error.message
             raise StaylineError("upstream_error", f"The upstream's response failed: {cause}")
 
     def _remember(self, done: Event, item_id: str, said: str) -> None:

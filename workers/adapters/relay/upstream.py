@@ -40,6 +40,8 @@ class Address(NamedTuple):
     timeout: float
 
     async def dial(self) -> aiohttp.ClientWebSocketResponse:
+        if self.http.closed:
+            raise Lost("is no longer in use", passing=False)
         try:
             async with asyncio.timeout(self.timeout):
                 return await self.http.ws_connect(

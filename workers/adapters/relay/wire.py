@@ -34,6 +34,7 @@ class Tokens(Struct):
 
 
 class Details(Struct):
+    reason: str | None = None
     error: Problem | None = None
 
 

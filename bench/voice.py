@@ -1,0 +1,138 @@
+"""What batching gains, and what the broker adds to the wait for an answer's first audio."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Awaitable, Callable
+
+import click
+
+from stayline import Adapter, Audio, LoadContext, connect, events
+from stayline_cli.flags import adapter_options
+from stayline_cli.local.stack import local_stack
+from stayline_cli.recording import SENTENCE, read_recording
+from stayline_cli.running import asynchronous
+from stayline_cli.terminal import ProgressLine, say, show_table
+from workers import loader
+from workers.conformance.rehearsal import Rehearsal
+
+_MODELS = {
+    "stt": "openai/whisper-base",
+    "chat": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "language": "en",
+    "max_tokens": "100",
+}
+_SUBJECTS = ("fox", "sailor", "clock", "river", "baker", "dragon", "train", "garden")
+
+
+async def _tokens_written(url: str, subject: str) -> int:
+    async with connect(url, model="voice", modalities=["text"]) as call:
+        await call.send_text(f"Tell me a very long story about a {subject}.")
+        async for event in call:
+            if isinstance(event, events.ResponseDone) and event.response.usage is not None:
+                return event.response.usage.output_tokens
+            if isinstance(event, events.Error):
+                break
+        raise AssertionError(f"No answer: {event}")
+
+
+async def tokens_a_second(url: str, *, together: bool) -> float:
+    """Through the whole stack, with each call's opening and prefill in the time."""
+    began = time.monotonic()
+    if together:
+        counts = await asyncio.gather(*(_tokens_written(url, subject) for subject in _SUBJECTS))
+    else:
+        counts = [await _tokens_written(url, subject) for subject in _SUBJECTS]
+    return sum(counts) / (time.monotonic() - began)
+
+
+async def first_audio_through(url: str, speech: Audio) -> float:
+    async with connect(url, model="voice", input_format=speech.format) as call:
+        for frame in speech.frames(0.02):
+            await call.append_audio(frame)
+        await call.flush()
+        began = time.monotonic()
+        await call.commit()
+        async for event in call:
+            if isinstance(event, events.AudioDelta):
+                return time.monotonic() - began
+            if isinstance(event, events.Error | events.ResponseDone):
+                break
+        raise AssertionError(f"No audio: {event}")
+
+
+async def first_audio_directly(voice: Adapter, speech: Audio) -> float:
+    session = Rehearsal(voice, speech)
+    await session.open()
+    await session.say()
+    began = time.monotonic()
+    await session.answer([], only_begin=True)
+    waited = time.monotonic() - began
+    await session.close()
+    return waited
+
+
+async def _in_turns(
+    progress: ProgressLine, rounds: int, ways: dict[str, Callable[[], Awaitable[float]]]
+) -> dict[str, list[float]]:
+    """Alternating, so that a machine whose speed drifts favours neither."""
+    results: dict[str, list[float]] = {name: [] for name in ways}
+    for index in range(rounds):
+        for name, measure in ways.items():
+            progress.update(" against ".join(ways), f"round {index + 1} of {rounds}")
+            results[name].append(await measure())
+            # The step that a hang-up found running is still to end.
+            await asyncio.sleep(0.5)
+    return results
+
+
+def _report(unit: str, scale: float, results: dict[str, list[float]]) -> None:
+    figures = {"median": statistics.median, "least": min, "most": max}
+    rows = [
+        {unit: name} | {label: round(of(values) * scale) for label, of in figures.items()}
+        for name, values in results.items()
+    ]
+    show_table(list(rows[0]), rows)
+    base, other = map(statistics.median, results.values())
+    say(f"Ratio of the medians: {other / base:.2f}\n")
+
+
+@click.command(context_settings={"show_default": True})
+@click.option(
+    "--rounds", type=click.IntRange(1), default=3, help="First audio gets 5 times as many."
+)
+@adapter_options
+@asynchronous
+async def main(rounds: int, options: dict[str, str]) -> None:
+    """Options go to the `voice` adapter."""
+    options, speech = _MODELS | options, read_recording(SENTENCE)
+    async with local_stack() as stack:
+        with ProgressLine() as progress:
+            progress.update("Loading")
+            url = (await stack.gateway()).url
+            await stack.worker("voice", *(f"--option={k}={v}" for k, v in options.items()))
+            voice = loader.build("voice", options)
+            await loader.load(voice, loading := LoadContext(model="voice", slots=8))
+            rates = await _in_turns(
+                progress,
+                rounds,
+                {
+                    "8 calls in turn": lambda: tokens_a_second(url, together=False),
+                    "8 calls at once": lambda: tokens_a_second(url, together=True),
+                },
+            )
+            waits = await _in_turns(
+                progress,
+                5 * rounds,
+                {
+                    "no broker": lambda: first_audio_directly(voice, speech),
+                    "whole stack": lambda: first_audio_through(url, speech),
+                },
+            )
+            await voice.sleep(loading)
+    _report("tokens a second", 1, rates)
+    _report("ms to first audio", 1000, waits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,204 @@
+"""`relay` in front of a second stack, with a Redis of its own."""
+
+import pytest
+
+from broker import open_store
+from stayline import FunctionCall, InputTranscript, LoadContext, StaylineError, Usage
+from stayline_cli.local.redis import own_redis
+from tests.support.adapters import Puppet
+from tests.support.moves import depose
+from tests.support.proxy import proxied
+from tests.support.site import open_site
+from tests.support.sound import noise
+from tests.support.waiting import until
+from tests.support.wire import DELTA
+from workers import loader
+from workers.adapters.echo import Echo
+from workers.adapters.parrot import Parrot
+
+LOADING = LoadContext(model="test", slots=8)
+CLOCK = {"type": "function", "name": "clock", "parameters": {"type": "object"}}
+
+both_dialects = pytest.mark.parametrize("dialect", ["ga", "duplex"])
+
+
+@pytest.fixture
+async def far():
+    async with (
+        own_redis() as redis,
+        open_store(redis.url) as store,
+        open_site(redis.url, store) as far,
+    ):
+        yield far
+
+
+@pytest.fixture
+async def relay(far, site):
+    """Starts a relay worker. Its way to the far gateway is through `far.link`."""
+    adapters = []
+
+    async def relay(dialect, live=False, **options):
+        chosen = {"url": far.link.url, "model": "test", "dialect": dialect, "live": str(live)}
+        options = chosen | options
+        adapters.append(adapter := loader.build("relay", options))
+        await adapter.load(LOADING)
+        return await site.worker(adapter)
+
+    async with proxied((await far.gateway()).url) as far.link:
+        yield relay
+        for adapter in adapters:
+            await adapter.sleep(LOADING)
+
+
+async def call(site, **session):
+    return await site.open((await site.gateway()).url, **session)
+
+
+async def done(wire):
+    return (await wire.until("response.done"))["response"]
+
+
+async def exchange(wire, model, question, *answer):
+    await wire.say(question)
+    model.play(*answer, None)
+    assert (await done(wire))["status"] == "completed"
+    return [(item.role, item.text) for item in model.told["respond"][-1].history]
+
+
+async def live_sessions(far):
+    return [lease async for lease in far.store.sessions()]
+
+
+@both_dialects
+@pytest.mark.parametrize(("model", "live"), [(Parrot, False), (Echo, True)])
+async def test_audio_comes_back_byte_for_byte(site, far, relay, dialect, model, live):
+    await far.worker(model())
+    await relay(dialect, live)
+    wire = await call(site)
+    for turn in range(2):
+        await wire.stream(noise(19_200, turn))
+        await wire.commit()
+        assert (await done(wire))["status"] == "completed"
+    assert wire.audio == noise(19_200, 0) + noise(19_200, 1)
+    assert [lease.dialect for lease in await live_sessions(far)] == [dialect]
+    await wire.send("session.close")
+
+    async def all_ended():
+        return not await live_sessions(far)
+
+    await until(all_ended)
+
+
+@both_dialects
+async def test_settings_tools_transcripts_and_usage_pass_through(site, far, relay, dialect):
+    await far.worker(model := Puppet())
+    await relay(dialect)
+    wire = await call(site, instructions="Be brief", tools=[CLOCK], voice="ash")
+    await wire.append(noise(9600))
+    await wire.commit()
+    (context,) = await until(lambda: model.told["respond"])
+    assert (context.instructions, context.tools[0].name) == ("Be brief", "clock")
+    assert context.session.settings.voice == "ash"
+    heard = InputTranscript(context.history[0].id, "What time is it?")
+    model.play(heard, FunctionCall("clock", "{}", "call_1"), Usage(output_tokens=3), None)
+    response = await done(wire)
+    assert (response["output"][0]["call_id"], response["usage"]["total_tokens"]) == ("call_1", 3)
+    (transcribed,) = wire.all("conversation.item.input_audio_transcription.completed")
+    assert transcribed["transcript"] == heard.text
+    output = {"type": "function_call_output", "call_id": "call_1", "output": "12:00"}
+    await wire.send("conversation.item.create", item=output)
+    await wire.send("response.create", response={"instructions": "Say it"})
+    model.play("Noon", None)
+    await done(wire)
+    second = model.told["respond"][1]
+    assert (second.instructions, second.session.id) == ("Say it", context.session.id)
+    speech, calling, result = second.history
+    assert (speech.id, calling.call.name, result.text) == (heard.item_id, "clock", "12:00")
+
+
+@both_dialects
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("lost", ["relay", "link", "upstream"])
+async def test_the_upstream_session_is_rebuilt(site, far, relay, dialect, live, lost):
+    await far.worker(model := Puppet())
+    worker = await relay(dialect, live)
+    wire = await call(site)
+    await exchange(wire, model, "one", "1")
+    (first,) = await live_sessions(far)
+    if lost == "relay":
+        await depose(site, worker, wire)
+        await relay(dialect, live)
+    elif lost == "link":
+        far.link.cut()
+    else:
+        await far.store.end(first.id, "operator_close")
+    history = await exchange(wire, model, "two", "2")
+    assert history == [("user", "one"), ("assistant", "1"), ("user", "two")]
+    assert model.told["respond"][-1].session.id != first.id
+    assert wire.text == "12"
+
+
+async def test_a_lost_duplex_session_gives_up_its_slot(site, far, relay):
+    await far.worker(model := Puppet(), slots=1)
+    await relay("duplex")
+    wire = await call(site)
+    await exchange(wire, model, "one", "1")
+    far.link.cut()
+    assert len(await exchange(wire, model, "two", "2")) == 3
+
+
+@both_dialects
+async def test_a_loss_fails_only_an_answer_that_has_begun(site, far, relay, dialect):
+    await far.worker(model := Puppet())
+    await relay(dialect)
+    wire = await call(site)
+    await wire.say("one")
+    (context,) = await until(lambda: model.told["respond"])
+    await far.store.end(context.session.id, "operator_close")
+    await until(lambda: len(model.told["respond"]) == 2 and model.running == 1)
+    model.play("half")
+    await wire.until("response.output_text.delta")
+    await far.store.end(model.told["respond"][1].session.id, "operator_close")
+    assert (await wire.error())["code"] == "upstream_error"
+    assert (await done(wire))["status"] == "failed"
+    await until(lambda: not model.running)
+    assert (await exchange(wire, model, "two", "2"))[1] == ("assistant", "half")
+
+
+@both_dialects
+async def test_a_barge_in_and_edits_reach_the_same_upstream_session(site, far, relay, dialect):
+    await far.worker(model := Puppet())
+    await relay(dialect)
+    wire = await call(site)
+    await exchange(wire, model, "one", "1")
+    await wire.say("two")
+    model.play("half")
+    await wire.until("response.output_text.delta")
+    await wire.send("barge_in")
+    await done(wire)
+    await until(lambda: model.told["interrupt"] and not model.running)
+    first = wire.all("conversation.item.added")[0]["item"]["id"]
+    await wire.send("conversation.item.delete", item_id=first)
+    history = await exchange(wire, model, "three", "3")
+    assert [text for _, text in history] == ["1", "two", "half", "three"]
+    assert len({context.session.id for context in model.told["respond"]}) == 1
+
+
+async def test_a_long_live_answer_is_acknowledged(site, far, relay):
+    await far.worker(Echo())
+    await relay("duplex", live=True)
+    wire = await call(site)
+    for _ in range(200):
+        await wire.append(bytes(48_000))
+        await wire.send(
+            "session.event_ack", server_event_seq=(await wire.until(DELTA))["server_event_seq"]
+        )
+    (lease,) = await live_sessions(far)
+    assert lease.events_bytes > 8 * 2**20
+
+
+@both_dialects
+async def test_a_wrong_model_is_named_before_the_worker_is_ready(far, relay, dialect):
+    await far.worker(Echo())
+    with pytest.raises(StaylineError, match=r"HTTP 404|No worker has served the model 'nope'"):
+        await relay(dialect, model="nope")

@@ -1,0 +1,33 @@
+"""The models of the tests. torch is imported late, since most tests run without it."""
+
+SMALLEST_CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+ARCHITECTURES = {
+    "llama": _SHAPE,
+    "qwen3": _SHAPE | {"head_dim": 16},
+    # A sliding window, learnt positions, and a cache that is more than keys and values.
+    "mistral": _SHAPE | {"sliding_window": 16},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def tiny_model(kind, seed, folder):
+    """Its weights are large enough that each token depends on all that came before."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMALLEST_CHAT)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": 2, "bos_token_id": 1}
+    config = AutoConfig.for_model(kind, initializer_range=0.3, **tokens, **ARCHITECTURES[kind])
+    torch.manual_seed(seed)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

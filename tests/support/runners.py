@@ -1,0 +1,32 @@
+"""A runner that a test steps by hand."""
+
+import asyncio
+import queue
+
+from stayline.engine import Runner
+
+
+class Stepped(Runner):
+    """Each step waits for the test's answer to its batch."""
+
+    def __init__(self):
+        self._loop = asyncio.get_running_loop()
+        self._batches = asyncio.Queue()
+        self._answers = queue.Queue()
+
+    def step(self, batch):
+        self._loop.call_soon_threadsafe(self._batches.put_nowait, batch)
+        if isinstance(answer := self._answers.get(), Exception):
+            raise answer
+        return answer
+
+    async def batch(self):
+        return await asyncio.wait_for(self._batches.get(), 30)
+
+    async def then(self, *outcomes):
+        """Answer the step that waits, and return the next one's batch."""
+        self.answer(list(outcomes))
+        return await self.batch()
+
+    def answer(self, outcomes):
+        self._answers.put(outcomes)

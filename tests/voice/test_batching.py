@@ -1,0 +1,185 @@
+"""Continuous batching gives each request what transformers gives it alone."""
+
+import random
+
+import pytest
+
+from stayline.engine import Batch, Failed, NewRequest, Prompt, RunningRequest, Sampling
+from tests.support.metrics import own
+from tests.support.models import ARCHITECTURES
+
+pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
+
+
+class Driver:
+    """Plays the scheduler's part, so that a test decides the step at which each thing happens."""
+
+    def __init__(self, folder, device, budget=100_000):
+        from workers.adapters.voice.local.chat_runner import ChatRunner
+        from workers.adapters.voice.local.language_model import LanguageModel
+
+        self.model = LanguageModel(folder, device, "float32")
+        self.runner = ChatRunner(self.model, budget)
+        self.written, self.failed, self.running = {}, {}, []
+        self.most_together = 0
+
+    def step(self, abort=(), **prompts):
+        from workers.adapters.voice.local.chat_runner import Turn
+
+        self.running = [id for id in self.running if id not in {*abort, *prompts}]
+        new, running = [], [RunningRequest(id) for id in self.running]
+        for id, prompt in prompts.items():
+            if id in self.written:
+                running.append(RunningRequest(id, (Turn(0, prompt),)))
+            else:
+                new.append(NewRequest(id=id, client_id=id, row=0, input=Turn(0, prompt)))
+            self.written[id] = []
+        self.running += prompts
+        outcomes = self.runner.step(Batch(aborted=abort, new=new, running=running))
+        self.most_together = max(self.most_together, len(outcomes))
+        for outcome in outcomes:
+            if isinstance(outcome, Failed):
+                self.failed[outcome.id] = outcome.error
+            elif outcome.output.token is not None:
+                self.written[outcome.id].append(outcome.output.token)
+            if isinstance(outcome, Failed) or outcome.then == "wait":
+                self.running.remove(outcome.id)
+
+    def finish(self, **prompts):
+        self.step(**prompts)
+        while self.running:
+            self.step()
+
+    def alone(self, prompt):
+        import torch
+
+        if prompt.embeddings is None:
+            given = {"input_ids": torch.tensor([prompt.tokens], device=self.model.device)}
+        else:
+            given = {"inputs_embeds": prompt.embeddings[None]}
+        shape = next(iter(given.values())).shape[:2]
+        (tokens,) = self.model.module.generate(
+            **given,
+            attention_mask=torch.ones(shape, dtype=torch.long, device=self.model.device),
+            do_sample=False,
+            max_new_tokens=prompt.sampling.max_tokens,
+        ).tolist()
+        return [token for token in tokens[len(prompt.tokens) :] if token not in self.model.stops]
+
+
+def prompt(length, max_tokens, seed=0, start=(), **sampling):
+    tokens = (*start, *random.Random(f"{length}/{seed}").choices(range(100, 40_000), k=length))
+    return Prompt(tokens=tokens, sampling=Sampling(max_tokens=max_tokens, **sampling))
+
+
+def reused():
+    return own("stage_tokens_total", stage="chat", kind="reused")
+
+
+@pytest.mark.parametrize("kind", [*ARCHITECTURES, "real"])
+def test_requests_that_join_and_leave_get_what_generate_gives(folder_of, device, kind):
+    driver = Driver(folder_of(kind), device)
+
+    def asking(text, max_tokens):
+        tokens = driver.model.tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, return_dict=False
+        )
+        return Prompt(tokens=tuple(tokens), sampling=Sampling(max_tokens=max_tokens))
+
+    joining = {
+        0: {"a": asking("Tell me a story.", 45), "b": asking("What is the capital of France?", 12)},
+        3: {"long": asking("Sum this up. " + "The cat sat on the mat, and slept. " * 30, 10)},
+        5: {"gone": asking("Count to a hundred.", 40)},
+        17: {"c": asking("Why is the sky blue, and not green or red?", 20)},
+    }
+    for step in range(20):
+        driver.step(abort=["gone"] if step == 9 else [], **joining.get(step, {}))
+    driver.finish()
+    assert driver.most_together == 4
+    assert (driver.model.no_layers is None) == (kind == "lfm2")
+    for id, asked in (pair for prompts in joining.values() for pair in prompts.items()):
+        assert driver.written[id] == driver.alone(asked)[: 4 if id == "gone" else None], id
+
+
+def test_a_prompt_may_be_embeddings(folder_of, device):
+    import torch
+
+    driver = Driver(folder_of("llama"), device)
+    embeddings = torch.randn(300, 32, generator=torch.Generator().manual_seed(0)).to(device)
+    asked = Prompt(embeddings=embeddings, sampling=Sampling(max_tokens=10))
+    driver.finish(a=prompt(5, 20), b=asked)
+    assert driver.written["b"] == driver.alone(asked)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_the_next_turn_reads_only_what_is_new(folder_of, device, kind):
+    driver = Driver(folder_of(kind), device)
+    driver.step(a=(first := prompt(30, 10)), b=prompt(9, 60))
+    while "a" in driver.running:
+        driver.step()
+    # The caller heard only four tokens of the answer.
+    second, before = prompt(7, 10, start=[*first.tokens, *driver.written["a"][:4]]), reused()
+    driver.finish(a=second)
+    assert reused() - before == 34
+    assert driver.written == {"a": driver.alone(second), "b": driver.alone(prompt(9, 60))}
+
+
+def test_sampling_depends_on_the_seed_and_not_on_the_batch(folder_of, device):
+    driver = Driver(folder_of("llama"), device)
+    warm = [
+        Prompt(tokens=(5, 6), sampling=Sampling(max_tokens=9, temperature=0.1, seed=n))
+        for n in (1, 2)
+    ]
+    driver.finish(alone=warm[0])
+    driver.finish(other=warm[1], together=warm[0])
+    assert driver.written["alone"] == driver.written["together"] != driver.written["other"]
+
+
+def test_within_the_budget_the_oldest_idle_cache_goes_and_then_turns_wait(folder_of, device):
+    driver = Driver(folder_of("llama"), device, budget=300)
+    prompts = {id: prompt(100, 5, seed=id) for id in "abc"}
+    for id, asked in prompts.items():
+        driver.finish(**{id: asked})
+    for id, kept in [("b", 99), ("a", 0)]:
+        before = reused()
+        driver.finish(**{id: prompts[id]})
+        assert reused() - before == kept
+    driver.finish(**prompts)
+    assert driver.most_together == 2
+    assert driver.written == {id: driver.alone(asked) for id, asked in prompts.items()}
+
+
+def test_out_of_memory_takes_idle_caches_and_then_the_longest_request(folder_of, device):
+    import torch
+
+    driver = Driver(folder_of("llama"), device)
+    driver.finish(idle=prompt(20, 2))
+    driver.step(short=prompt(5, 10), long=prompt(50, 10))
+
+    def too_little_memory(_, inputs, *__):
+        if len(inputs[0]) > 1:
+            raise torch.OutOfMemoryError
+
+    # In the last layer, once the first has written its keys.
+    with driver.model.module.model.layers[-1].mlp.register_forward_pre_hook(too_little_memory):
+        driver.finish()
+    assert {id: error.code for id, error in driver.failed.items()} == {"long": "out_of_memory"}
+    assert driver.written["short"] == driver.alone(prompt(5, 10))
+    before = reused()
+    driver.finish(idle=prompt(20, 2))
+    assert reused() == before
+
+
+def test_an_error_in_a_batch_fails_only_its_request(folder_of, device):
+    driver = Driver(folder_of("llama"), device)
+    driver.step(good=prompt(5, 10), bad=prompt(6, 10))
+    (poison,) = driver.written["bad"]
+
+    def choke(_, inputs):
+        if (inputs[0] == poison).any():
+            raise ValueError("poison")
+
+    with driver.model.module.model.embed_tokens.register_forward_pre_hook(choke):
+        driver.finish()
+    assert list(driver.failed) == ["bad"]
+    assert driver.written["good"] == driver.alone(prompt(5, 10))

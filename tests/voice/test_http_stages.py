@@ -1,0 +1,192 @@
+"""`voice` with every stage behind HTTP, which needs no model here."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from stayline import LoadContext, StaylineError
+from stayline_cli.local.redis import free_port
+from tests.support.moves import depose
+from tests.support.openai_server import BREAK, STALL, delta, openai_server, saying
+from tests.support.sound import sentence
+from tests.support.waiting import until
+from workers import loader
+
+LOADING = LoadContext(model="test", slots=8)
+WORDS = "response.output_audio_transcript.delta"
+CLOCK = {"type": "function", "name": "clock", "parameters": {"type": "object"}}
+
+
+@pytest.fixture
+async def server():
+    async with openai_server() as server:
+        yield server
+
+
+@pytest.fixture
+async def voice(server):
+    adapters = []
+
+    async def voice(**options):
+        urls = {f"{stage}_url": server.url for stage in ("stt", "chat", "tts")}
+        models = {"stt": "ears", "chat": "brain", "tts": "mouth"}
+        adapters.append(adapter := loader.build("voice", urls | models | options))
+        await adapter.load(LOADING)
+        server.asked.clear()
+        return adapter
+
+    yield voice
+    for adapter in adapters:
+        await adapter.sleep(LOADING)
+
+
+async def done(wire):
+    return (await wire.until("response.done"))["response"]
+
+
+async def test_speech_begins_while_the_chat_model_still_writes(site, server, voice, monkeypatch):
+    monkeypatch.setenv("THE_KEY", "secret")
+    keys = {f"{stage}_key_env": "THE_KEY" for stage in ("stt", "chat", "tts")}
+    url = await site.serving(await voice(language="en", **keys))
+    wire = await site.open(url, instructions="Be brief", voice="ash", temperature=0.5)
+    usage = {"choices": [], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
+    events = [delta(content="It is "), delta(content="*noon*. Or"), rest := asyncio.Event()]
+    server.script["completions"].append([*events, *saying(" so."), usage])
+    await wire.append(sentence(silence=0))
+    await wire.commit()
+    assert (await wire.until(WORDS))["delta"] == "It is *noon*."
+    rest.set()
+    response = await done(wire)
+    assert response["output"][0]["content"][0]["transcript"] == "It is *noon*. Or so."
+    assert response["usage"]["total_tokens"] == 10
+    assert len(wire.audio) == len("It is  noon .Or so.") * 480
+    ((heard,), (asked,), spoken) = server.asked.values()
+    assert (heard["model"], heard["language"], heard["file"][1]) == ("ears", "en", 16_000)
+    assert asked["temperature"] == 0.5
+    assert [message["content"] for message in asked["messages"]] == ["Be brief", "What time is it?"]
+    assert {(body["model"], body["voice"]) for body in spoken} == {("mouth", "ash")}
+    assert server.keys == {"Bearer secret"}
+
+
+async def test_a_tool_is_called_and_its_output_answered(site, server, voice):
+    wire = await site.open(await site.serving(await voice()), tools=[CLOCK], modalities=["text"])
+    start = {"index": 0, "id": "call_1", "function": {"name": "clock", "arguments": '{"zone"'}}
+    more = {"index": 0, "function": {"arguments": ': "UTC"}'}}
+    server.script["completions"].append(
+        [delta(content="Wait."), delta(tool_calls=[start]), delta("tool_calls", tool_calls=[more])]
+    )
+    await wire.say("What time is it?")
+    call = (await done(wire))["output"][1]
+    assert (call["name"], call["arguments"]) == ("clock", '{"zone": "UTC"}')
+    await wire.say("Well?", respond=False)
+    output = {"type": "function_call_output", "call_id": call["call_id"], "output": "12:00"}
+    await wire.send("conversation.item.create", item=output)
+    await wire.send("response.create")
+    await done(wire)
+    first, second = server.asked["completions"]
+    assert first["tools"][0]["function"]["name"] == "clock"
+    _, _, calling, result, last = second["messages"]
+    assert (calling["content"], calling["tool_calls"][0]["id"]) == ("Wait.", "call_1")
+    assert result == {"role": "tool", "tool_call_id": "call_1", "content": "12:00"}
+    assert last["content"] == "Well?"
+
+
+@pytest.mark.parametrize("path", ["transcriptions", "completions", "speech"])
+async def test_a_barge_in_closes_the_request_of_any_stage(site, server, voice, path):
+    wire = await site.open(await site.serving(await voice()))
+    server.script[path].append(STALL)
+    await wire.append(sentence(silence=0))
+    await wire.commit()
+    await until(lambda: server.asked[path])
+    await wire.send("barge_in")
+    assert (await done(wire))["status"] == "cancelled"
+    await until(lambda: server.hung_up == 1)
+
+
+@pytest.mark.parametrize(
+    ("answer", "attempts", "words"),
+    [
+        (lambda: web.Response(status=503, text="busy"), 3, "answered HTTP 503: busy"),
+        (lambda: STALL, 3, "was silent for 1 s"),
+        (lambda: [BREAK], 3, "broke off"),
+        (lambda: web.json_response({"error": {"message": "No"}}, status=400), 1, "HTTP 400: No"),
+        (lambda: web.Response(status=401, text="The key sk-1 is wrong"), 1, "answered HTTP 401"),
+        (lambda: [{"error": {"message": "Oops"}}], 1, "reported an error: Oops"),
+    ],
+)
+async def test_retries_are_bounded_and_the_error_names_the_stage(
+    site, server, voice, answer, attempts, words
+):
+    wire = await site.open(await site.serving(await voice(timeout="1")))
+    server.script["completions"].extend(answer() for _ in range(attempts))
+    await wire.say("Hello")
+    error = await wire.error()
+    assert error["message"].startswith("The chat stage failed")
+    assert error["message"].endswith(words)
+    assert error.get("retryable", False) == (attempts > 1)
+    assert (await done(wire))["status"] == "failed"
+    assert len(server.asked["completions"]) == attempts
+    await wire.say("Again")
+    assert (await done(wire))["status"] == "completed"
+
+
+@pytest.mark.parametrize("rest", [["Two."], ["On", "e. Two."]], ids=["goes on", "begins again"])
+@pytest.mark.parametrize("lost", ["stream", "worker"])
+async def test_an_answer_that_is_cut_off_goes_on_without_a_repeat(site, server, voice, lost, rest):
+    worker = await site.worker(await voice())
+    successor = await voice()
+    wire = await site.open((await site.gateway()).url, modalities=["text"])
+    start = [delta(content="One."), BREAK if lost == "stream" else STALL]
+    server.script["completions"] += [start, saying(*rest)]
+    await wire.say("Count")
+    await wire.until("response.output_text.delta")
+    if lost == "worker":
+        await depose(site, worker, wire)
+        await site.worker(successor)
+    assert (await done(wire))["status"] == "completed"
+    assert wire.text == "One. Two."
+    assert server.asked["completions"][1]["messages"][-2]["content"] == "One."
+
+
+async def test_the_oldest_turns_go_when_the_context_is_full(site, server, voice):
+    wire = await site.open(await site.serving(await voice()), modalities=["text"])
+    for text in "abc":
+        await wire.say(text, respond=False)
+    full = {"message": "This model's maximum context length is 8 tokens"}
+    server.script["completions"].append(web.json_response(full, status=400))
+    await wire.say("d")
+    assert (await done(wire))["status"] == "completed"
+    assert [m["content"] for m in server.asked["completions"][1]["messages"][1:]] == ["c", "d"]
+
+
+async def test_a_call_keeps_to_its_replica_until_that_fails(site, server, voice):
+    async with openai_server() as other:
+        url = await site.serving(await voice(chat_url=f"{server.url},{other.url}"))
+        other.asked.clear()
+        wire = await site.open(url, modalities=["text"])
+        for _ in range(6):
+            await wire.say("Hello")
+            await done(wire)
+        unused, used = sorted([server, other], key=lambda one: len(one.asked["completions"]))
+        assert len(used.asked["completions"]) == 6
+        used.script["completions"].append(web.Response(status=500))
+        await wire.say("Hello")
+        assert (await done(wire))["status"] == "completed"
+        assert len(unused.asked["completions"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"chat_url": "localhost:8000"}, "chat_url must start with http://HOST"),
+        ({"tts_url": "http://127.0.0.1:{closed}", "retries": "0"}, "tts=mouth.*cannot be reached"),
+        ({"stt_key_env": "NO_SUCH_VARIABLE"}, "is not set"),
+        ({"max_tokens": "0"}, "Option max_tokens cannot be '0'"),
+        ({"dtype": "int3"}, "Option dtype cannot be 'int3'"),
+        ({"modle": "x"}, "no option 'modle'. It has: stt, chat"),
+    ],
+)
+async def test_a_wrong_option_is_named_before_the_worker_is_ready(voice, options, words):
+    with pytest.raises(StaylineError, match=words):
+        await voice(**{key: text.format(closed=free_port()) for key, text in options.items()})

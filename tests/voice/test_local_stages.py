@@ -1,0 +1,165 @@
+"""`voice` with its own models, in this process, where a test can watch each step."""
+
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from stayline import Item, LoadContext, StaylineError
+from tests.support.metrics import own
+from tests.support.sound import sentence
+from tests.support.waiting import until
+from workers import loader
+from workers.adapters.voice.options import Options
+from workers.adapters.voice.stages import Question
+
+pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
+
+LOADING = LoadContext(model="test", slots=8)
+
+
+def prefilled():
+    return own("stage_tokens_total", stage="chat", kind="prefilled")
+
+
+def question(*texts, id="resp", **fields):
+    history = [
+        Item(id=f"item_{n}", role="assistant" if n % 2 else "user", modality="text", text=text)
+        for n, text in enumerate(texts)
+    ]
+    fields = {"instructions": "Be brief", "max_tokens": 30, "history": history} | fields
+    return Question(session_id="call", response_id=id, **fields)
+
+
+async def written(chat, asked, pieces=None):
+    text = []
+    async with aclosing(chat.write(asked)) as answer:
+        async for piece in answer:
+            if not isinstance(piece, str):
+                return "".join(text), piece
+            text.append(piece)
+            if len(text) == pieces:
+                return "".join(text), None
+
+
+@pytest.fixture
+async def chat(folder_of, device):
+    from workers.adapters.voice.local.chat import LocalChat
+    from workers.adapters.voice.local.language_model import LanguageModel
+
+    chats = []
+
+    def chat(seed=0, dtype="float32", **options):
+        model = LanguageModel(folder_of("llama", seed), device, dtype)
+        chats.append(LocalChat(model, Options(max_tokens=30, **options), slots=2))
+        return chats[-1]
+
+    yield chat
+    for each in chats:
+        await each.stop()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("most_bytes", [2**20, 2048], ids=["whole", "too large"])
+async def test_a_sampled_answer_goes_on_word_for_word(chat, dtype, most_bytes):
+    old, new, still = (chat(dtype=dtype) for _ in range(3))
+    said, _ = await written(old, question("Hello", temperature=0.2), pieces=5)
+    await new.import_cache("call", old.export_cache("call", most_bytes))
+    before = prefilled()
+    rest, _ = await written(new, question("Hello", temperature=0.2, said=said))
+    assert (prefilled() == before) == (most_bytes > 2048)
+    # In a low precision, reading tokens together and one by one differ in rounding.
+    if dtype == "float32" or most_bytes > 2048:
+        assert said + rest == (await written(still, question("Hello", temperature=0.2)))[0]
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"dtype": "bfloat16"}])
+async def test_another_models_cache_is_refused_and_the_answer_rebuilt(chat, other):
+    old, new = chat(), chat(**other)
+    said, _ = await written(old, question("Hello"), pieces=5)
+    with pytest.raises(StaylineError, match="another model"):
+        await new.import_cache("call", old.export_cache("call", 2**20))
+    before = prefilled()
+    rest, usage = await written(new, question("Hello", said=said))
+    assert rest
+    assert prefilled() - before > usage.input_tokens
+
+
+async def test_a_full_context_loses_its_oldest_turns_and_not_on_every_turn(chat):
+    stage, texts, reads = chat(context_tokens=330), [], []
+    for turn in range(30):
+        texts.append(f"This is question number {turn}.")
+        before = prefilled()
+        _, usage = await written(stage, question(*texts, id=str(turn), max_tokens=1))
+        reads.append(prefilled() - before)
+        texts.append("Yes.")
+        assert usage.input_tokens < 330
+    prompt = stage._model.tokenizer.decode(stage._calls["call"].answer.prompt)
+    assert ("number 0." in prompt, "number 29." in prompt, "Be brief" in prompt) == (
+        False,
+        True,
+        True,
+    )
+    assert 1 <= sum(read > 100 for read in reads) <= 5
+
+
+async def test_out_of_memory_loses_the_oldest_turns_and_fails_only_without_any(chat):
+    import torch
+
+    def too_little_memory(_, inputs):
+        if len(inputs[0][0]) > 100:
+            raise torch.OutOfMemoryError
+
+    (stage := chat())._model.module.model.embed_tokens.register_forward_pre_hook(too_little_memory)
+    text, usage = await written(stage, question(*["Some words here."] * 21))
+    assert text
+    assert usage.input_tokens <= 100
+    with pytest.raises(StaylineError, match=r"The chat stage failed.*out_of_memory"):
+        await written(stage, question("word " * 150, id="next"))
+
+
+async def test_a_barge_in_stops_each_stage_within_one_step(site, folder_of, device, monkeypatch):
+    from workers.adapters.voice.local.chat_runner import ChatRunner
+    from workers.adapters.voice.local.speaker import Piper
+    from workers.adapters.voice.local.transcriber import Whisper
+
+    options = {"stt": "openai/whisper-tiny", "chat": folder_of("llama"), "device": str(device)}
+    await (voice := loader.build("voice", options)).load(LOADING)
+    url = await site.serving(voice)
+    for runner in (Whisper, ChatRunner, Piper):
+        batches, may_end = [], threading.Event()
+
+        def held(self, batch, step=runner.step, batches=batches, may_end=may_end):
+            if batches or batch.new:
+                batches.append(batch)
+                may_end.wait(30)
+            return [] if batch.new else step(self, batch)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "step", held)
+            wire = await site.open(url)
+            await wire.append(sentence(silence=0))
+            await wire.commit()
+            await until(lambda batches=batches: batches)
+            await wire.send("barge_in")
+            await wire.until("response.done")
+            await wire.send("session.close")
+            await wire.closed()
+            await until(lambda: not +voice._calls)
+            may_end.set()
+            await until(lambda batches=batches: len(batches) == 2)
+        assert (batches[1].aborted, batches[1].running) == ((batches[0].new[0].id,), ())
+    await voice.sleep(LOADING)
+
+
+async def test_a_call_stays_on_its_replica_and_calls_spread(site, folder_of, device):
+    options = {"stt": "openai/whisper-tiny", "chat": folder_of("llama"), "max_tokens": "3"}
+    await (voice := loader.build("voice", options | {"device": f"{device},{device}"})).load(LOADING)
+    url = await site.serving(voice)
+    wires = [await site.open(url, modalities=["text"]) for _ in range(4)]
+    for wire in wires * 2:
+        await wire.say("Hello")
+        await wire.until("response.done")
+    turns = [[call.turns for call in chat._calls.values()] for chat in voice._replicas.chats]
+    assert turns == [[2, 2], [2, 2]]
+    await voice.sleep(LOADING)
