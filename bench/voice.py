@@ -87,6 +87,7 @@ async def _in_turns(
 
 
 def _report(unit: str, scale: float, results: dict[str, list[float]]) -> None:
+    figures: dict[str, Callable[[list[float]], float]]
     figures = {"median": statistics.median, "least": min, "most": max}
     rows = [
         {unit: name} | {label: round(of(values) * scale) for label, of in figures.items()}

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import aiohttp
+import pytest
 
 from gateway.keys import add_key
 from stayline import Audio, AudioFormat
@@ -34,9 +35,19 @@ async def test_ask_and_shout(stack):
     assert (result.out, checked.status) == ("NOT SO LOUD \n", 0), (result, checked)
 
 
-def test_the_docs_quote_an_example_word_for_word():
-    (quoted, *_) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/adapters.md").read_text(), re.S)
-    assert quoted in (ROOT / "examples/shout.py").read_text()
+async def test_a_countdown_on_an_engine(stack):
+    countdown = f"{ROOT}/examples/countdown.py:Countdown"
+    gateway, _, checked = await asyncio.gather(
+        stack.gateway(), stack.worker(countdown), stayline("check-adapter", countdown)
+    )
+    result = await run(sys.executable, ROOT / "examples/ask.py", "countdown", "a b c", gateway.url)
+    assert (result.out, checked.status) == ("3 2 1 \n", 0), (result, checked)
+
+
+@pytest.mark.parametrize(("page", "example"), [("adapters", "shout"), ("engine", "countdown")])
+def test_the_docs_quote_an_example_word_for_word(page, example):
+    (quoted, *_) = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    assert quoted in (ROOT / f"examples/{example}.py").read_text()
 
 
 def for_the_sdk(url, key):
