@@ -55,7 +55,10 @@ async def first_audio_through(url: str, speech: Audio) -> float:
         await call.commit()
         async for event in call:
             if isinstance(event, events.AudioDelta):
-                return time.monotonic() - began
+                waited = time.monotonic() - began
+                # Or the close would wait for the rest of the answer.
+                await call.cancel_response()
+                return waited
             if isinstance(event, events.Error | events.ResponseDone):
                 break
         raise AssertionError(f"No audio: {event}")

@@ -46,7 +46,7 @@ class Outbox:
         self._input_stored = 0
         self._input_ack_timer: asyncio.TimerHandle | None = None
         self._input_ack_due = False
-        self._close_frame: bytes | None = None
+        self._close_code: int | None = None
         self._open = self._draining = self._finished = False
         self._room = asyncio.Event()
 
@@ -86,7 +86,7 @@ class Outbox:
 
     def say_goodbye(self, code: int) -> None:
         """Send a close frame next, and nothing after it. The socket can still be read."""
-        self._close_frame = code.to_bytes(2) + b"resume"
+        self._close_code = code
         self._write()
 
     def finish(self) -> None:
@@ -139,9 +139,9 @@ class Outbox:
         if self._input_ack_due:
             self._input_ack_due = False
             return framed(render(events.InputAck(client_event_seq=self._input_stored)))
-        if self._close_frame is not None:
+        if self._close_code is not None:
             self._open = False
-            return framed(self._close_frame, WSMsgType.CLOSE)
+            return self._socket.close_frame(self._close_code, "resume")
         if self._replies:
             self._room.set()
             return framed(self._replies.popleft())

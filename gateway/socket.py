@@ -47,6 +47,7 @@ class Socket(web.WebSocketResponse):
         self.largest_event = largest_event
         self._connection = request.protocol
         self._stream = request.writer
+        self._close_framed = False
         # A browser insists that one of its own be chosen. The shortest is not the one with a key.
         protocols = sorted(offered_protocols, key=lambda name: (name != "realtime", len(name)))[:1]
         # Pongs are receipts, so they must reach us. Audio does not repay compression.
@@ -75,12 +76,20 @@ class Socket(web.WebSocketResponse):
         transport.write(frames)
         return True
 
+    def close_frame(self, code: int, reason: str) -> bytes:
+        """For `write_frames`. Unlike `close`, it leaves the socket to be read."""
+        self._close_framed = True
+        return framed(code.to_bytes(2) + reason.encode(), WSMsgType.CLOSE)
+
     async def send_event(self, event: events.ServerEvent) -> None:
         await self.send_frame(render(event), WSMsgType.TEXT)
 
     async def close(
         self, *, code: int = WSCloseCode.OK, message: bytes = b"", drain: bool = True
     ) -> bool:
+        # aiohttp would send a second close frame, which strict clients take for an error.
+        if self._close_framed and self._connection.transport is not None:
+            self._connection.transport.close()
         # aiohttp closes by itself at a frame that it will not read, without saying why.
         if code == WSCloseCode.MESSAGE_TOO_BIG and not self.closed:
             message = b"event_too_large"

@@ -1,9 +1,12 @@
 """A draining gateway sends away the clients that resume, and serves the others."""
 
+import asyncio
+
 import aiohttp
 import pytest
 
 from tests.support.waiting import lease_where
+from tests.support.wire import UPGRADE
 from workers.adapters.echo import Echo
 
 
@@ -22,6 +25,23 @@ async def test_a_client_that_resumes_is_sent_away_with_its_input_stored(site):
     await second.commit()
     await second.until("response.done")
     assert first.audio + second.audio == b"aa" * 100
+
+
+async def test_a_socket_that_is_sent_away_gets_one_close_frame(site):
+    await site.worker(Echo())
+    leaving = await site.gateway()
+    wire = await site.open(leaving.url)
+    reader, writer = await asyncio.open_connection("127.0.0.1", leaving.url.rpartition(":")[2])
+    query = "&".join(f"{name}={value}" for name, value in wire.place.items())
+    headers = "".join(f"{name}: {value}\r\n" for name, value in UPGRADE.items())
+    writer.write(f"GET /v1/realtime?{query} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode())
+    await reader.readuntil(b"session.resumed")
+    leaving.service.drain()
+    await reader.readuntil(sent_away := b"\x88\x08\x03\xf4resume")
+    # A close in return, with no code and a mask of zeros.
+    writer.write(b"\x88\x80" + bytes(4))
+    assert sent_away not in await reader.read()
+    writer.close()
 
 
 async def test_any_other_is_served_until_it_hangs_up(site):
