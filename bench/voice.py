@@ -98,7 +98,7 @@ def _report(unit: str, scale: float, results: dict[str, list[float]]) -> None:
     ]
     show_table(list(rows[0]), rows)
     base, other = map(statistics.median, results.values())
-    say(f"Ratio of the medians: {other / base:.2f}\n")
+    say(f"Ratio of the medians: {other / base:.2f}")
 
 
 @click.command(context_settings={"show_default": True})

@@ -53,6 +53,8 @@ class InputContext(SessionContext, frozen=True, kw_only=True):
     """A frame of audio, or an item: committed speech, a message or a tool's output."""
     is_responding: bool = False
     """For `should_respond`: whether a response is running, which a new one would replace."""
+    is_replay: bool = False
+    """For `on_input` after a takeover: whether the last worker was given this too."""
 
 
 class ResponseContext(SessionContext, frozen=True, kw_only=True):

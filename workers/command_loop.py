@@ -9,7 +9,8 @@ from workers.caches import receive_cache
 from workers.dialects.commands import Interruption
 from workers.dialects.responses import Ending
 from workers.dialogue.turn_taking import Scored
-from workers.guest import Guest, overrides
+from workers.guest import Guest
+from workers.hooks import overrides
 from workers.inbox import Inbox
 from workers.recorder import Recorder
 from workers.responder import MOST_UNACKNOWLEDGED, Responder
@@ -93,6 +94,7 @@ class CommandLoop:
         await self.guest.arrive()
         if self._tenure.fence.number > 1 and overrides(self._adapter, "import_cache"):
             await receive_cache(self._adapter, self.guest, self._tenure.cache, self._steps)
+        self.guest.is_replaying = self._tenure.fence.number > 1
         await self.guest.catch_up()
         # These are only appends, whose effects the last worker has already committed.
         self.dialogue.turn_taking.deciding = False
@@ -100,6 +102,7 @@ class CommandLoop:
             await self._apply_next()
             await self.guest.catch_up()
         self.dialogue.turn_taking.deciding = True
+        self.guest.is_replaying = False
         # A commit in this term shows that restoring the session did not crash the worker.
         self._tenure.commit_soon()
         if self.dialogue.state.turn.response and not self._adapter.capabilities.continues_responses:

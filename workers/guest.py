@@ -24,6 +24,7 @@ from stayline import (
 from workers.dialogue.conversion import join
 from workers.dialogue.dialogue import Question
 from workers.dialogue.state import Snapshot
+from workers.hooks import overrides
 from workers.recorder import Recorder
 from workers.responder import Request
 from workers.steps import Steps
@@ -34,10 +35,6 @@ _Context = TypeVar("_Context", bound=SessionContext)
 Purpose = Literal["checkpoint", "drain"]
 
 SNAPSHOT_CAPS: dict[Purpose, int] = {"checkpoint": 2**20, "drain": 8 * 2**20}
-
-
-def overrides(adapter: Adapter, method: str) -> bool:
-    return getattr(type(adapter), method) is not getattr(Adapter, method)
 
 
 class Guest:
@@ -53,6 +50,7 @@ class Guest:
         self._dialogue = recorder.dialogue
         self._told_settings: Settings | None = self.settings
         self._opened = False
+        self.is_replaying = False
         self._dialogue.hearing.is_listened_to = overrides(adapter, "on_input")
 
     @property
@@ -103,7 +101,8 @@ class Guest:
             await self._tell(adapter.on_settings, SessionContext(session=self))
         while hearing.untold and hearing.is_listened_to:
             input = hearing.up_to_date(hearing.untold.popleft())
-            await self._tell(adapter.on_input, InputContext(session=self, input=input))
+            told = InputContext(session=self, input=input, is_replay=self.is_replaying)
+            await self._tell(adapter.on_input, told)
         hearing.untold.clear()
         while self._dialogue.editing.untold_playback:
             item = self._dialogue.editing.untold_playback.popleft()

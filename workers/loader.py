@@ -13,8 +13,12 @@ from types import ModuleType
 from typing import Any
 
 import msgspec
+import structlog
 
 from stayline import Adapter, Capabilities, LoadContext, StaylineError
+from workers import hooks
+
+_log = structlog.get_logger()
 
 BUILT_IN = {
     "echo": "workers.adapters.echo:Echo",
@@ -104,10 +108,12 @@ def _check_methods(kind: type[Adapter]) -> None:
         raise _error(f"{kind.__name__} needs `async def respond`, which must `yield` its chunks")
     if inspect.isgeneratorfunction(kind.respond):
         raise _error(f"{kind.__name__}.respond must be `async def`")
-    if not inspect.isasyncgenfunction(kind.export_cache):
-        raise _error(f"{kind.__name__}.export_cache must be `async def`, and `yield` its parts")
+    for name in hooks.YOUNGER:
+        if hooks.is_namesake(kind, name):
+            wanted = f"async def {name}{inspect.signature(getattr(Adapter, name))}"
+            _log.warning("method is not called, since it is not shaped as the hook", hook=wanted)
     for name, _ in inspect.getmembers(Adapter, inspect.iscoroutinefunction):
-        if not inspect.iscoroutinefunction(getattr(kind, name)):
+        if name not in hooks.YOUNGER and not inspect.iscoroutinefunction(getattr(kind, name)):
             raise _error(f"{kind.__name__}.{name} must be `async def`, without `yield`")
 
 

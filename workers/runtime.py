@@ -16,7 +16,7 @@ from stayline import Adapter, EngineDead, StaylineError
 from workers import caches, checkpoint
 from workers.command_loop import CommandLoop
 from workers.dialogue.state import State
-from workers.guest import overrides
+from workers.hooks import overrides
 from workers.inbox import Inbox
 from workers.recorder import Recorder
 from workers.responder import CANCEL_PATIENCE

@@ -11,9 +11,10 @@ from msgspec import Struct
 
 from broker import Broker
 from broker.fleet import Ack, Order, State
-from stayline import Adapter, LoadContext
+from stayline import Adapter, EngineDead, LoadContext
 from workers.caches import MAX_CACHE_SIZE
 from workers.handing_over import HandOver
+from workers.hooks import overrides
 from workers.runtime import Blame, Runtime
 from workers.slots import Slots
 from workers.steps import Steps
@@ -186,14 +187,20 @@ class Worker:
         await asyncio.gather(*(one.give_up(blame(one.tenure.session_id)) for one in runtimes))
 
     async def _watch_health(self) -> None:
+        has_check, has_complained = overrides(self._adapter, "check_health"), False
         while True:
             await asyncio.sleep(_HEALTH_INTERVAL)
             death: Exception | None = self._steps.death
             try:
-                with self._steps.step("check_health", ""):
-                    await self._adapter.check_health()
-            except Exception as error:
+                if has_check:
+                    with self._steps.step("check_health", ""):
+                        await self._adapter.check_health()
+            except EngineDead as error:
                 death = error
+            except Exception:
+                if not has_complained:
+                    has_complained = True
+                    _log.exception("check_health raised, but not EngineDead")
             if self._dead != (death is not None):
                 self._dead = death is not None
                 self._enter(self._state)

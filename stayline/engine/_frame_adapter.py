@@ -28,7 +28,8 @@ from stayline.engine._request import Request
 from stayline.engine.metrics import HANDED_OVER_BYTES
 
 _STAGE = "frames"
-_MOST_EARLY_SECONDS = 60
+# With the row's state and what it has yet to say, it must fit in a checkpoint's snapshot.
+_MOST_EARLY_BYTES = 640 * 1024
 # A larger state is no part of a snapshot, and moves only in a drain, as a cache.
 _LARGEST_IN_SNAPSHOT = 256 * 1024
 
@@ -51,6 +52,8 @@ class _Call:
         self.response_id = ""
         self.steps_before_response = self.steps_said = 0
         self.moved_at: float | None = None
+        self.inherited = 0
+        """The bytes in its ear that the last worker had too."""
 
 
 class FrameAdapter(Adapter):
@@ -121,16 +124,17 @@ class FrameAdapter(Adapter):
         context.session.state = _Call(Ear(self._frame_bytes, most_lag))
 
     async def on_input(self, context: InputContext) -> None:
-        ear = context.session.state.seat.ear
-        if isinstance(context.input, Audio):
-            if self._format.seconds(len(ear)) + context.input.seconds > _MOST_EARLY_SECONDS:
-                raise StaylineError(
-                    "input_audio_buffer_full",
-                    f"This model hears in real time: send at most {_MOST_EARLY_SECONDS} s ahead",
-                )
-            ear.add(context.input.data)
-        else:
-            ear.forgive()
+        call: _Call = context.session.state
+        if not isinstance(context.input, Audio):
+            return call.seat.ear.forgive()
+        size = len(context.input.data)
+        if context.is_replay and call.moved_at is not None:
+            call.inherited += size
+        elif len(call.seat.ear) - call.inherited + size > _MOST_EARLY_BYTES:
+            most = int(self._format.seconds(_MOST_EARLY_BYTES))
+            message = f"This model hears in real time: send at most {most} s ahead"
+            raise StaylineError("input_audio_buffer_full", message)
+        call.seat.ear.add(context.input.data)
 
     async def should_respond(self, context: InputContext) -> bool:
         return isinstance(context.input, Audio)
@@ -165,7 +169,9 @@ class FrameAdapter(Adapter):
         said = call.steps_before_response + context.progress.audio_bytes // self._frame_bytes
         call.unsaid = [frame for frame in call.unsaid if frame.number > said]
         answered = max(said - call.stored.steps, 0)
-        call.seat.ear.drop(answered)
+        # Some of those beats may have been silence, so newer input cannot have been among them.
+        call.seat.ear.pass_over(min(answered, call.inherited // self._frame_bytes))
+        call.inherited = 0
         call.stored, call.steps_said = (
             call.stored._replace(steps=call.stored.steps + answered),
             said,
@@ -208,10 +214,6 @@ class FrameAdapter(Adapter):
             steps_before_response=call.steps_before_response,
             taken_at=time.time(),
         )
-        if (excess := len(data := msgspec.msgpack.encode(snapshot)) - context.max_bytes) <= 0:
-            return data
-        # Only a caller who is many seconds ahead gets here. The earliest of its input is kept.
-        snapshot.row = row._replace(unheard=row.unheard[: -(excess + excess % 2)])
         return msgspec.msgpack.encode(snapshot)
 
     async def restore(self, context: RestoreContext) -> None:
@@ -223,6 +225,7 @@ class FrameAdapter(Adapter):
         call.steps_before_response = snapshot.steps_before_response
         call.steps_said = snapshot.row.steps - len(snapshot.unsaid)
         call.seat.ear.add(snapshot.row.unheard)
+        call.inherited = len(snapshot.row.unheard)
         call.seat.ear.fall_behind(snapshot.row.lag)
 
     async def export_cache(self, context: SnapshotContext) -> AsyncIterator[bytes]:

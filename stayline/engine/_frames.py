@@ -40,7 +40,7 @@ class FrameModel(ABC):
         """If this raises, the row is reset instead."""
 
     def skip(self, row: int, stale: Samples) -> None:  # noqa: B027
-        """These frames were passed over after a stall, and will never come to `step`."""
+        """These frames were passed over after a stall or a crash, and will never come to `step`."""
 
 
 class Ear:
@@ -54,6 +54,7 @@ class Ear:
         self._most_lag = most_lag
         self._lock = threading.Lock()
         self._unheard = bytearray()
+        self._passed = b""
         self._lag = self._newest = self._steady = 0
 
     def __len__(self) -> int:
@@ -68,8 +69,10 @@ class Ear:
         with self._lock:
             self._lag += beats
 
-    def drop(self, frames: int) -> None:
+    def pass_over(self, frames: int) -> None:
+        """They come as stale with the next frame."""
         with self._lock:
+            self._passed += self._unheard[: frames * self._frame_bytes]
             del self._unheard[: frames * self._frame_bytes]
 
     def contents(self) -> tuple[bytes, int]:
@@ -80,9 +83,10 @@ class Ear:
         """The stale frames, and the frame for this beat: silence, if it is late."""
         size = self._frame_bytes
         with self._lock:
+            passed, self._passed = self._passed, b""
             if len(self._unheard) < size:
                 self._lag, self._steady = self._lag + bool(self._newest), 0
-                return b"", bytes(size)
+                return passed, bytes(size)
             # The newest append is never stale, however long it is.
             late = min(self._lag, (len(self._unheard) - max(self._newest, size)) // size)
             self._steady += 1
@@ -93,7 +97,7 @@ class Ear:
             self._lag -= skipped
             taken = bytes(self._unheard[: (skipped + 1) * size])
             del self._unheard[: len(taken)]
-        return taken[:-size], taken[-size:]
+        return passed + taken[:-size], taken[-size:]
 
     def forgive(self) -> None:
         """The caller has stopped on purpose, so what comes next is on time."""

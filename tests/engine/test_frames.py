@@ -160,11 +160,47 @@ async def test_after_a_crash_it_goes_on_from_its_snapshot_and_answers_nothing_tw
     await wire.append(frames(*[1] * 40))
     await hear_sum(wire, 1020)
     await depose(site, worker, wire)
-    await start()
+    _, model = await start()
     await lease_where(site.store, wire.session_id, term=2)
     await wire.append(frames(5000))
     await hear_sum(wire, 6000)
-    assert 6000 <= sums(wire)[-1] <= 6020
+    assert len(model.skipped) >= 20
+    assert sums(wire)[-1] + sum(model.skipped) == 6040
+
+
+async def test_input_that_no_worker_had_is_heard_after_a_crash_in_a_pause(site, start):
+    worker, _ = await start()
+    wire = await site.open((await site.gateway()).url)
+    await wire.append(frames(1000))
+    await hear_sum(wire, 1000)
+    await wire.settle()
+    await wire.settle()
+    for _ in range(40):
+        await wire.until(DELTA)
+    await depose(site, worker, wire)
+    await wire.stream(frames(*[1] * 30, 5000))
+    await start()
+    await hear_sum(wire, 6000)
+    assert sums(wire)[-1] == 6030
+
+
+async def test_all_early_input_that_was_taken_fits_in_a_snapshot(site, start):
+    worker, _ = await start(ballast=256 * 1024 - 4)
+    wire = await site.open((await site.gateway()).url)
+    await wire.append(frames(*[1] * 680))
+    await wire.settle()
+    await wire.settle()
+    await depose(site, worker, wire)
+    successor, model = await start()
+    await lease_where(site.store, wire.session_id, term=2)
+    await until(model.sums.any)
+    model.gate.clear()
+    (runtime,) = successor.service._slots.runtimes
+    seat = runtime._loop.guest.state.seat
+    # One frame may be inside the step that waits at the gate.
+    accounted = seat.steps + len(seat.ear) // (2 * SAMPLES)
+    model.gate.set()
+    assert accounted in (679, 680)
 
 
 async def test_after_a_stall_the_stale_input_goes_to_skip(site, start):
@@ -185,7 +221,7 @@ async def test_after_a_stall_the_stale_input_goes_to_skip(site, start):
 async def test_input_far_ahead_of_the_clock_is_refused(site, start):
     await start()
     wire = await site.open((await site.gateway()).url)
-    await wire.append(bytes(AudioFormat().byte_count(61)))
+    await wire.append(bytes(AudioFormat().byte_count(14)))
     assert (await wire.error())["code"] == "input_audio_buffer_full"
 
 

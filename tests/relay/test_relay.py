@@ -138,6 +138,20 @@ async def test_the_upstream_session_is_rebuilt(site, far, relay, dialect, live, 
     assert wire.text == "12"
 
 
+async def test_a_drain_carries_a_live_utterance_to_the_next_upstream_session(site, far, relay):
+    await far.worker(Parrot())
+    worker, wire = await relay("duplex", live=True), await call(site)
+    await wire.stream(noise(19_200, 0))
+    await wire.settle()
+    await relay("duplex", live=True)
+    worker.service.drain(0)
+    assert (await done(wire))["status"] == "incomplete"
+    await wire.stream(noise(9600, 1))
+    await wire.commit()
+    assert (await done(wire))["status"] == "completed"
+    assert wire.audio == noise(19_200, 0) + noise(9600, 1)
+
+
 async def test_a_lost_duplex_session_gives_up_its_slot(site, far, relay):
     await far.worker(model := Puppet(), slots=1)
     await relay("duplex")

@@ -31,11 +31,13 @@ class OpenAiServer:
         self.script = defaultdict(deque)
         self.asked = defaultdict(list)
         self.keys = set()
+        self.queries = set()
         self.hung_up = 0
 
     async def handle(self, request):
         path = request.match_info["path"].rpartition("/")[2]
         self.keys.add(request.headers.get("Authorization"))
+        self.queries.add(request.query_string)
         if path == "transcriptions":
             body = dict(await request.post())
             body["file"] = soundfile.read(body["file"].file)

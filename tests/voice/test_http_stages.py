@@ -149,6 +149,27 @@ async def test_an_answer_that_is_cut_off_goes_on_without_a_repeat(site, server, 
     assert server.asked["completions"][1]["messages"][-2]["content"] == "One."
 
 
+@pytest.mark.parametrize(
+    ("attempts", "text"),
+    [
+        ([[*saying("It is noon."), BREAK]], "It is noon."),
+        (
+            [[delta(content="It is noon. So"), BREAK], saying("It is noon. We leave.")],
+            "It is noon. So We leave.",
+        ),
+    ],
+    ids=["after its end", "and then begins again in other words"],
+)
+async def test_a_stream_that_breaks_repeats_no_sentence(site, server, voice, attempts, text):
+    url = await site.serving(await voice(chat_url=f"{server.url}?api-version=1", max_tokens="9"))
+    wire = await site.open(url, modalities=["text"])
+    server.script["completions"] += attempts
+    await wire.say("When?")
+    assert ((await done(wire))["status"], wire.text) == ("completed", text)
+    assert [body["max_tokens"] for body in server.asked["completions"]] == [9, 8][: len(attempts)]
+    assert "api-version=1" in server.queries
+
+
 async def test_the_oldest_turns_go_when_the_context_is_full(site, server, voice):
     wire = await site.open(await site.serving(await voice()), modalities=["text"])
     for text in "abc":
@@ -183,7 +204,7 @@ async def test_a_call_keeps_to_its_replica_until_that_fails(site, server, voice)
         ({"tts_url": "http://127.0.0.1:{closed}", "retries": "0"}, "tts=mouth.*cannot be reached"),
         ({"stt_key_env": "NO_SUCH_VARIABLE"}, "is not set"),
         ({"max_tokens": "0"}, "Option max_tokens cannot be '0'"),
-        ({"dtype": "int3"}, "Option dtype cannot be 'int3'"),
+        ({"dtype": "int3"}, "Option dtype cannot be 'int3'.*auto, float32"),
         ({"modle": "x"}, "no option 'modle'. It has: stt, chat"),
     ],
 )

@@ -163,3 +163,19 @@ async def test_a_call_stays_on_its_replica_and_calls_spread(site, folder_of, dev
     turns = [[call.turns for call in chat._calls.values()] for chat in voice._replicas.chats]
     assert turns == [[2, 2], [2, 2]]
     await voice.sleep(LOADING)
+
+
+async def test_imported_caches_keep_to_the_budget(chat):
+    old, new = chat(), chat(kv_budget_mb=1)
+    await written(old, question("Hello " * 500))
+    parts = [part async for part in old.export_cache("call", 2**30)]
+
+    async def again():
+        for part in parts:
+            yield part
+
+    for number in range(20):
+        await new.import_cache(f"call {number}", again())
+    kept = [call.imported is not None for call in new._calls.values()]
+    assert kept == sorted(kept)
+    assert 0 < sum(kept) * sum(map(len, parts[1:])) < 1.01 * 2**20

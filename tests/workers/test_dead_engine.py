@@ -8,7 +8,8 @@ from stayline import EngineDead, connect, events
 from tests.support.adapters import Puppet
 from tests.support.calls import ask, next_of
 from tests.support.moves import begin
-from tests.support.waiting import lease_where, until
+from tests.support.waiting import lease_where, outlast, until
+from workers import loader
 
 MORTAL = """
 from stayline import Adapter, Capabilities, Text
@@ -95,3 +96,18 @@ async def test_a_call_that_kills_engines_does_not_take_the_fleet_down(stack, tmp
     assert sorted(answers) == [(200, "ok\n"), *[(503, "dead\n")] * 3]
     async with connect(gateway.url, model="mortal") as call:
         assert await ask(call, "harmless") == "harmless"
+
+
+async def test_a_method_of_its_own_with_the_name_of_a_hook_is_left_alone(site):
+    class Older(Puppet):
+        def check_health(self):
+            raise EngineDead("not a hook")
+
+        async def import_cache(self, path, size):
+            raise AssertionError
+
+    loader._check_methods(Older)
+    worker, wire = await begin(site, Older())
+    await outlast(site.store, 0.6)
+    await wire.settle()
+    assert worker.service.healthy

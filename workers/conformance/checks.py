@@ -18,7 +18,8 @@ from stayline import (
 )
 from workers.caches import MAX_CACHE_SIZE
 from workers.conformance.rehearsal import Rehearsal, progress_of
-from workers.guest import SNAPSHOT_CAPS, Purpose, overrides
+from workers.guest import SNAPSHOT_CAPS, Purpose
+from workers.hooks import overrides
 from workers.loader import describe, load
 from workers.responder import CANCEL_PATIENCE
 
@@ -187,6 +188,8 @@ class Checks:
         return successor
 
     async def _cache(self, session: Rehearsal) -> list[bytes]:
+        if not overrides(self._adapter, "export_cache"):
+            return []
         context = SnapshotContext(session=session, purpose="drain", max_bytes=MAX_CACHE_SIZE)
         parts = [part async for part in self._adapter.export_cache(context)]
         if not all(isinstance(part, bytes) for part in parts):

@@ -14,8 +14,10 @@ from stayline import (
     InterruptContext,
     LoadContext,
     ResponseContext,
+    RestoreContext,
     SessionContext,
     Settings,
+    SnapshotContext,
     StaylineError,
 )
 from workers.adapters.relay.line import Line
@@ -87,6 +89,14 @@ class Relay(Adapter):
 
     async def on_interrupt(self, context: InterruptContext) -> None:
         await context.session.state.cancel()
+
+    async def snapshot(self, context: SnapshotContext) -> bytes | None:
+        """Not in a checkpoint, where it would be seconds old by the time of a crash."""
+        return (context.purpose == "drain" and context.session.state.utterance) or None
+
+    async def restore(self, context: RestoreContext) -> None:
+        await self.on_open(context)
+        context.session.state.inherited = context.snapshot
 
     async def on_close(self, context: CloseContext) -> None:
         if context.session.state is not None:

@@ -37,13 +37,21 @@ class Line:
         self._is_unsure = False
         """It was interrupted while it changed the upstream's conversation."""
         self._closing: set[asyncio.Task[None]] = set()
+        self._unanswered: LiveInput | None = None
+        self.inherited = b""
+        """What the caller was saying when the last worker drained."""
+
+    @property
+    def utterance(self) -> bytes:
+        return self.inherited if self._unanswered is None else self._unanswered.utterance
 
     def _open(self) -> asyncio.Task[Mirror]:
         return asyncio.create_task(Mirror.open(self._address, self._terms, self._session.settings))
 
     async def respond(self, context: ResponseContext) -> AsyncGenerator[Chunk]:
         """Begins again on a new upstream session, as long as the caller has had none of it."""
-        live_input = LiveInput(context.input)
+        live_input = self._unanswered = LiveInput(context.input, self.inherited)
+        self.inherited = b""
         try:
             for attempt in range(self._retries + 1):
                 has_begun = False
@@ -51,12 +59,16 @@ class Line:
                     async with aclosing(self._attempt(context, live_input)) as chunks:
                         async for chunk in chunks:
                             has_begun |= not isinstance(chunk, InputTranscript)
+                            if has_begun:
+                                self._unanswered = None
                             yield chunk
+                    self._unanswered = None
                     return
                 except Lost as lost:
                     _log.warning("upstream lost", session=self._session.id, cause=lost.problem)
                     self._discard()
                     if has_begun or not lost.passing or attempt == self._retries:
+                        self._unanswered = None
                         message = f"The upstream server {lost.problem}"
                         raise StaylineError(
                             "upstream_error", message, retryable=lost.passing
@@ -124,6 +136,7 @@ class Line:
                 await self._mirror.configure(self._session.settings, wait=False)
 
     async def cancel(self) -> None:
+        self._unanswered = None
         if self._mirror is not None and self._mirror.is_responding:
             with suppress(Lost):
                 await self._mirror.upstream.send("response.cancel", event_id=OPTIONAL)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
+from itertools import takewhile
 
 from stayline import Audio, Chunk, Item
 from workers.adapters.relay.mirror import Mirror
@@ -15,15 +16,24 @@ _MOST_KEPT_BYTES = FORMAT.byte_count(10)
 class LiveInput:
     """That of one response. The latest is kept, for a new upstream session to hear again."""
 
-    def __init__(self, input: AsyncIterator[Audio | Item]) -> None:
+    def __init__(self, input: AsyncIterator[Audio | Item], earlier: bytes) -> None:
         self._pending: deque[Audio | Item] = deque()
         self._kept: deque[Audio | Item] = deque()
         self._kept_bytes = 0
+        if earlier:
+            self._pending.extend(Audio(data, FORMAT) for data in Audio(earlier, FORMAT).frames(1))
         self._arrived, self._room = asyncio.Event(), asyncio.Event()
         self._reading = asyncio.create_task(self._read(input))
 
     def stop(self) -> None:
         self._reading.cancel()
+
+    @property
+    def utterance(self) -> bytes:
+        """The audio since the last item."""
+        newest_first = reversed([*self._kept, *self._pending])
+        frames = list(takewhile(lambda input: isinstance(input, Audio), newest_first))
+        return b"".join(frame.data for frame in reversed(frames) if isinstance(frame, Audio))
 
     async def _read(self, inputs: AsyncIterator[Audio | Item]) -> None:
         async for input in inputs:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import msgspec
 
@@ -20,7 +20,7 @@ from stayline import (
 )
 from workers.adapters.running_ahead import with_signs_of_life
 from workers.adapters.voice.assembly import assemble, release_memory
-from workers.adapters.voice.options import Options
+from workers.adapters.voice.options import Options, Precision
 from workers.adapters.voice.pipeline import Pipeline
 from workers.adapters.voice.stages import HEARD_FORMAT, Chat, Speaker, Stage, Transcriber
 
@@ -48,6 +48,8 @@ class Voice(Adapter):
             self._options = msgspec.convert(options, Options, strict=False)
         except msgspec.ValidationError as error:
             problem, _, key = str(error).rstrip("`").rpartition(" - at `$.")
+            if key == "dtype":
+                problem = f"use one of {', '.join(get_args(Precision))}"
             message = f"Option {key} cannot be {options[key]!r}: {problem}"
             raise StaylineError("invalid_adapter", message) from None
         self._replicas = _Replicas()

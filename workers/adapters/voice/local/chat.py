@@ -60,6 +60,7 @@ class LocalChat(Chat):
         self._prompts = Prompts(model.tokenizer)
         self._repetition_penalty = options.repetition_penalty
         budget = _budget(model, options.kv_budget_mb) // max(model.token_bytes, 1)
+        self._budget = budget
         self._context = min(options.context_tokens, model.positions or budget, budget - ROOM)
         if self._context <= options.max_tokens:
             raise ValueError(
@@ -186,6 +187,14 @@ class LocalChat(Chat):
             HANDED_OVER_BYTES.labels("chat", "in").inc(len(part))
         if layers and token_count(layers) == len(header.cached):
             call.imported = Memory(header.cached, layers)
+            self._fit_imports()
+
+    def _fit_imports(self) -> None:
+        """They wait in host memory until their call speaks. The newest keep their place."""
+        room = self._budget
+        for call in reversed(self._calls.values()):
+            if call.imported is not None and (room := room - len(call.imported.tokens)) < 0:
+                call.imported = None
 
     def check_health(self, step_timeout: float) -> None:
         self._engine.check_health(step_timeout)

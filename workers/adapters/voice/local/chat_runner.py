@@ -1,7 +1,6 @@
 """Continuous batching. A request lasts as long as its call, and keeps its cache between turns."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -124,9 +123,12 @@ class ChatRunner(Runner[Turn, Written, Memory]):
 
     def _recall(self, sequence: _Sequence, memory: Memory) -> None:
         # Without room for it, the tokens are read again.
-        with suppress(torch.OutOfMemoryError):
+        try:
             sequence.block = Block([memory.layers], ROOM, self._model.device)
             sequence.tokens, sequence.cached = memory.tokens, len(memory.tokens)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
 
     def _fit_budget(self, wanted: set[str]) -> None:
         longest = 0
@@ -254,5 +256,7 @@ class ChatRunner(Runner[Turn, Written, Memory]):
             if sequence.block and len(sequence.block.starts) > 1 and sequence not in staying:
                 try:
                     self._move([sequence], room=0)
-                except torch.OutOfMemoryError:
+                except RuntimeError as error:
+                    if not is_out_of_memory(error):
+                        raise
                     sequence.forget()

@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from stayline import FunctionCall, Item, StaylineError, Usage
 from workers.adapters.voice.remote.server import Refusal, Server, words_of
+from workers.adapters.voice.sentences import Sentences
 from workers.adapters.voice.stages import Chat, Question, without_oldest
 
 # Not every server can extend a message, but each can be asked.
@@ -58,6 +59,8 @@ class _Answer:
         self.question = question
         self.said = question.said
         self._model = model
+        self._pieces = 0
+        """So far. Each was at least a token."""
 
     def request(self) -> dict[str, Any]:
         question = self.question
@@ -69,7 +72,7 @@ class _Answer:
         body = {
             "model": self._model,
             "messages": messages,
-            "max_tokens": question.max_tokens,
+            "max_tokens": max(question.max_tokens - self._pieces, 1),
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -99,6 +102,7 @@ class _Answer:
                         part.id or call.call_id,
                     )
             self.said += piece
+            self._pieces += bool(piece)
             yield piece
         if ending is None:
             raise Refusal("broke off", passing=True)
@@ -126,7 +130,11 @@ class _Seam:
         self._start = ""
         if held.startswith(start):
             return held.removeprefix(start)
-        needs_space = held[0].isalnum() and held[0].isascii() and not start[-1:].isspace()
+        for sentence in Sentences().add(f"{start} "):
+            if not held.startswith(sentence):
+                break
+            held = self._held = held.removeprefix(sentence)
+        needs_space = held[:1].isalnum() and held[0].isascii() and not start[-1:].isspace()
         return f" {held}" if needs_space else self._held
 
 
@@ -161,6 +169,7 @@ class RemoteChat(Chat):
 
 
 async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
+    is_whole = False
     try:
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
@@ -168,7 +177,12 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[_Event]:
                 event = msgspec.json.decode(data, type=_Event)
                 if event.error is not None:
                     raise Refusal(f"reported an error: {words_of(event.error)}", passing=False)
+                is_whole |= any(choice.finish_reason for choice in event.choices or ())
                 yield event
+    except (aiohttp.ClientError, OSError):
+        # Only the usage is missing, and another attempt would add to a finished answer.
+        if not is_whole:
+            raise
     except (ValueError, aiohttp.http.HttpProcessingError) as error:
         raise Refusal(f"sent no chat completion: {words_of(error)}", passing=False) from None
 

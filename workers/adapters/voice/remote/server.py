@@ -76,7 +76,8 @@ class Server:
         for attempt in range(self._options.retries + 1):
             url = urls[attempt % len(urls)]
             try:
-                async with aclosing(self._attempt(str(url / path), body(), read)) as answers:
+                target = str((url / path).with_query(url.query))
+                async with aclosing(self._attempt(target, body(), read)) as answers:
                     async for answer in answers:
                         if is_first:
                             waited, is_first = time.monotonic() - began, False

@@ -1,0 +1,28 @@
+"""Which of an adapter's optional methods it has."""
+
+import inspect
+
+from stayline import Adapter
+
+# Adapters written before these were hooks may have methods of their own by such names.
+YOUNGER = ("check_health", "export_cache", "import_cache")
+
+
+def overrides(adapter: Adapter, method: str) -> bool:
+    own = getattr(type(adapter), method)
+    return own is not getattr(Adapter, method) and not is_namesake(type(adapter), method)
+
+
+def is_namesake(kind: type[Adapter], method: str) -> bool:
+    """Whether it has the name of a younger hook, but could not be called as one."""
+    if method not in YOUNGER:
+        return False
+    own, hook = getattr(kind, method), getattr(Adapter, method)
+    is_alike = (
+        inspect.isasyncgenfunction if method == "export_cache" else inspect.iscoroutinefunction
+    )
+    try:
+        inspect.signature(own).bind(*inspect.signature(hook).parameters)
+    except TypeError:
+        return True
+    return not is_alike(own)
