@@ -35,9 +35,15 @@ async def test_a_flood_is_slowed_and_told_and_its_neighbour_does_not_wait_behind
 
 async def test_a_paced_client_loses_nothing(site):
     wire = await site.ga(await site.serving(Echo(), max_event_rate=50))
-    await wire.stream(audio := noise(2100), 2)
-    while len(wire.audio) < len(audio):
-        await wire.next()
+    audio = b""
+    # The burst refills meanwhile, so how much it takes depends on the machine's speed.
+    for size in [2100] + [200] * 20:
+        await wire.stream(more := noise(size, len(audio)), 2)
+        audio += more
+        while len(wire.audio) < len(audio):
+            await wire.next()
+        if wire.all("error"):
+            break
     assert (wire.audio, len(wire.all("error"))) == (audio, 1)
 
 
@@ -51,7 +57,8 @@ async def test_a_resume_brings_no_new_burst(site):
 
 
 async def test_tiny_frames_fill_the_buffer_as_larger_ones_would(site):
-    wire = await site.open(await site.serving(Parrot(), max_event_rate=10**6))
+    # It answers no ping while it sends.
+    wire = await site.open(await site.serving(Parrot(), max_event_rate=10**6, ping_interval=600))
     await wire.stream(bytes(2 * 65_537), 2)
     assert (await wire.error())["code"] == "input_audio_buffer_full"
 
