@@ -38,7 +38,8 @@ class Attachment(Hold):
         self._stored_backlog = lease.commands_bytes
         self._head = lease.commands_head
         self._unsent: deque[_Unsent] = deque()
-        self._received = lease.events_acked
+        self._received = self._acknowledged = lease.events_acked
+        self._client_seq = 0
         self._acknowledging = False
 
     def append(
@@ -81,21 +82,33 @@ class Attachment(Hold):
         """The client has the events up to here, so they may be trimmed."""
         if number > self._received:
             self._received = number
-            if not self._acknowledging:
-                self._acknowledging = True
-                self._home.spawn(self._store_acks)
+            self._store_acks_soon()
+
+    def _store_acks_soon(self) -> None:
+        if not self._acknowledging:
+            self._acknowledging = True
+            self._home.spawn(self._store_acks)
 
     async def _store_acks(self) -> None:
-        stored = 0
-        while stored < self._received and self.loss is None:
+        while self._acknowledged < self._received and self.loss is None:
             await asyncio.sleep(_ACK_INTERVAL)
             call = messages.Acknowledge(
                 session=self.session_id, fence=self.fence, cursor=self._received
             )
             with suppress(StaylineError):
-                await self._home.store.attempt(call)
-                stored = call.cursor
+                # Events that Redis has forgotten can be trimmed only once they are back.
+                if (await self._home.store.attempt(call)).outcome != "cursor_ahead":
+                    self._acknowledged = call.cursor
         self._acknowledging = False
+
+    def restate(self) -> None:
+        super().restate()
+        self._acknowledged = 0
+        self._store_acks_soon()
+
+    def _write_nothing(self) -> None:
+        if not self._unsent:
+            self.append(None, client_seq=self._client_seq)
 
     def _has_unsent(self) -> bool:
         return bool(self._unsent)
@@ -120,6 +133,7 @@ class Attachment(Hold):
                 write.entries.append(command)
                 size += len(command)
         self._head += len(write.entries)
+        self._client_seq = max(self._client_seq, write.client_seq)
         return write
 
     def write_keys(self) -> list[str]:

@@ -26,10 +26,13 @@ class CacheTransfer:
         self._fence = fence
         self._lease_key, self._key = shard.lease(session_id), shard.cache(session_id)
 
+    def _link(self) -> Link:
+        return Link(self._store.topology, self._key, "cache")
+
     async def send(self, parts: AsyncIterator[bytes], most_bytes: int) -> int:
         """Returns how many bytes went. Unless all do, the next worker finds none."""
         sizes: list[int] = []
-        async with Link(self._store.endpoint, "cache") as link:
+        async with self._link() as link:
             async for part in parts:
                 sizes.append(len(part))
                 if sum(sizes) > most_bytes:
@@ -56,7 +59,7 @@ class CacheTransfer:
         """The parts that the term before this one left, if it left them all."""
         term, sizes = await self._store.command("HMGET", self._key, "term", "parts")
         try:
-            async with Link(self._store.endpoint, "cache") as link:
+            async with self._link() as link:
                 is_whole = sizes is not None and int(term) == self._fence.number - 1
                 yield self._parts(link, msgspec.json.decode(sizes)) if is_whole else None
         finally:

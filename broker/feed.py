@@ -33,8 +33,12 @@ class FeedReader:
         on_copy: Callable[[Copy], None],
         on_hole: Callable[[], None],
         on_bell: Callable[[], None],
+        on_connection: Callable[[bool], None],
+        on_second: Callable[[], None],
     ) -> None:
-        self.connected = False
+        self._connected = False
+        self._on_connection = on_connection
+        self._on_second = on_second
         self._link = link
         self._feed = feed
         self._bell = bell
@@ -51,23 +55,32 @@ class FeedReader:
                 try:
                     await self._follow()
                 except StaylineError as error:
-                    if self.connected:
+                    if self._connected:
                         _log.warning("feed lost", cause=error.message)
                         backoff = Backoff()
-                    self.connected = False
+                    self._connected = False
+                    self._on_connection(False)
                 await backoff.wait()
 
     async def _follow(self) -> None:
-        await self._link.call(("PING",))
-        self.connected = True
         # A new connection may lead to a Redis that remembers less, so start over. The first
         # entry then shows as a hole, and a copy that comes twice is skipped by its number.
         self._position, self._last_ring = 0, b"0-0"
+        # A replica would answer the read, and half of a slot that is moving the write.
+        probe = [("XTRIM", self._feed, "MINID", "0-0"), ("XREAD", "COUNT", 1, *self._streams())]
+        for reply in await self._link.pipeline(probe):
+            checked(reply)
+        self._connected = True
+        self._on_connection(True)
         self._resync()
         loop = asyncio.get_running_loop()
-        trimmed_to, trimmed_at = 0, loop.time()
+        trimmed_to, trimmed_at, ticked_at = 0, loop.time(), loop.time()
+        read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000)
         while True:
-            commands = [self._read_command()]
+            if loop.time() - ticked_at >= 1:
+                ticked_at = loop.time()
+                self._on_second()
+            commands: list[Command] = [(*read, *self._streams())]
             if self._position > trimmed_to and loop.time() - trimmed_at >= _TRIM_INTERVAL:
                 trimmed_to, trimmed_at = self._position, loop.time()
                 commands.insert(0, ("XTRIM", self._feed, "MINID", f"0-{trimmed_to + 1}"))
@@ -79,11 +92,10 @@ class FeedReader:
                     self._last_ring = entries[-1][0]
                     self._on_bell()
 
-    def _read_command(self) -> Command:
-        read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000, "STREAMS")
+    def _streams(self) -> Command:
         if self._bell is None:
-            return (*read, self._feed, f"0-{self._position}")
-        return (*read, self._feed, self._bell, f"0-{self._position}", self._last_ring)
+            return ("STREAMS", self._feed, f"0-{self._position}")
+        return ("STREAMS", self._feed, self._bell, f"0-{self._position}", self._last_ring)
 
     def _route(self, entries: list[Any]) -> None:
         for entry_id, (_, packed) in entries:

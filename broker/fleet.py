@@ -25,6 +25,8 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     state: str
     model: str | None = None
     slots: int | None = None
+    shards: int = 0
+    """How many it serves."""
     suspects: int = 0
     stalled_ms: int = 0
     """How long its event loop had stood still at this heartbeat."""
@@ -50,7 +52,7 @@ class Ack(Struct, frozen=True, kw_only=True, omit_defaults=True):
 async def members(store: Store, role: Role) -> list[Listed]:
     """The processes whose heartbeat has not run out, by name."""
     shard = store.shards[0]
-    seconds, microseconds = map(int, await store.command("TIME"))
+    seconds, microseconds = map(int, await store.command("TIME", beside=shard.shard))
     now = seconds * 1000 + microseconds // 1000
     alive = set(await store.command("ZRANGE", shard.processes, now, "+inf", "BYSCORE"))
     flat = await store.command("HGETALL", shard.fleet)

@@ -1,6 +1,7 @@
 """Group commit: what gathered while one script was in flight goes out in the next."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
@@ -30,7 +31,10 @@ class Writer(Protocol):
 class GroupCommit:
     """Writers take turns, one write each, so a busy session cannot crowd out a quiet one."""
 
-    def __init__(self, link: Link, shard: ShardKeys, script: str) -> None:
+    def __init__(
+        self, link: Link, shard: ShardKeys, script: str, on_reconnect: Callable[[], None]
+    ) -> None:
+        self._on_reconnect = on_reconnect
         self._link = link
         self._shard = shard
         self._script = script
@@ -74,12 +78,15 @@ class GroupCommit:
         keys = [self._shard.deadlines]
         for writer in writers:
             keys += writer.write_keys()
-        batch, backoff = Batch(writes=writes), None
+        batch, backoff = Batch(writes=writes), Backoff()
         while True:
             try:
-                return (await run_script(self._link, self._script, keys, batch)).results
+                reply = await run_script(self._link, self._script, keys, batch)
+                break
             except StaylineError as error:
-                if backoff is None:
+                if backoff.is_fresh:
                     _log.warning("writes are held back", cause=error.message)
-                    backoff = Backoff()
             await backoff.wait()
+        if not backoff.is_fresh:
+            self._on_reconnect()
+        return reply.results

@@ -1,6 +1,7 @@
 """One end of a session, held behind a fence: it writes one log and reads the other."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +15,11 @@ from broker import messages
 from broker.chores import Spawn
 from broker.group_commit import GroupCommit
 from broker.lease import Counter, Lease
-from broker.log_reader import Deliver, LogReader
+from broker.log_reader import HEALING_POLL, HEALING_POLLS, Deliver, LogReader
 from broker.messages import Copy, LogName, Write, WriteResult
+from broker.metrics import LOST_TAILS
 from broker.store import Store
+from broker.tail import Tail, Tails
 from stayline import StaylineError
 
 _log = structlog.get_logger()
@@ -44,6 +47,7 @@ class Home(NamedTuple):
 
     store: Store
     commits: GroupCommit
+    tails: Tails
     spawn: Spawn
     forget: Callable[["Hold"], None]
 
@@ -64,11 +68,16 @@ class Hold(ABC):
         self._home = home
         self.shard = home.store.shard(lease.id)
         self._route = lease.route
+        self._other_end = "worker" if self.counter == "generation" else "gateway"
         self._cursor = cursor
         self._reader: LogReader | None = None
         self._on_loss: Callable[[Loss], None] | None = None
         self._in_flight: Write | None = None
-        self._refused = self._introduced = False
+        self._sent: Write | None = None
+        self._tail = Tail(home.tails)
+        self._written: int | None = None
+        self._early_polls = 0
+        self._refused = self._introduced = self._paused = False
         self._settled = asyncio.Event()
         # An upper bound on the log's unconsumed bytes. Redis is asked only when it looks high.
         self._stored_backlog = 0
@@ -83,7 +92,7 @@ class Hold(ABC):
             return on_loss(self.loss)
         self._reader = LogReader(
             self._home.store,
-            self.session_id,
+            self.lease,
             self.reads_from,
             self._cursor,
             spawn=self._home.spawn,
@@ -137,30 +146,53 @@ class Hold(ABC):
     @abstractmethod
     def write_keys(self) -> list[str]: ...
 
+    @abstractmethod
+    def _write_nothing(self) -> None:
+        """Make a write that adds nothing to the log."""
+
+    def restate(self) -> None:
+        """After a reconnect. A lost last write leaves no gap until another follows it."""
+        if self._written is not None:
+            self._write_nothing()
+
     def _stored(self, write: Write) -> None:
         size = sum(map(byte_size, write.entries))
+        self._written = write.reaches
+        if write.reaches >= write.position:
+            self._tail.keep(write, size + write.other_bytes)
         self._unstored_bytes -= size
         self._stored_backlog += size
 
     def next_write(self) -> Write | None:
-        if self.loss is not None or self._refused:
+        if self.loss is not None or self._refused or self._paused:
             return None
         if self._in_flight is None and self._has_unsent():
             self._in_flight = self._take()
             if not self._introduced and self._in_flight.entries:
                 self._introduced, self._in_flight.writer = True, self.lease.holder(self.counter)
-        return self._in_flight
+        write = self._sent = self._tail.lost[0] if self._tail.lost else self._in_flight
+        if write is not None:
+            write.reader = getattr(self._route, self._other_end)
+        return write
 
     def settle(self, result: WriteResult) -> None:
-        write = self._in_flight
+        write = self._sent
         assert write is not None
         match result.outcome:
-            case "ok":
-                self._in_flight = None
+            case "ok" if write is self._in_flight:
+                self._in_flight, self._sent, self._early_polls = None, None, 0
                 self._stored(write)
+            case "ok":
+                self._tail.lost.popleft()
             case "misrouted":
-                write.reader = result.reader
                 self._expect(result.reader)
+            case "gap" if self._tail.rewind(result.wanted or 0):
+                LOST_TAILS.labels("rewritten").inc()
+                _log.warning("rewriting", session=self.session_id, writes=len(self._tail.lost))
+            case "early" if self._early_polls < HEALING_POLLS:
+                # It has applied commands that their gateway has yet to write again.
+                self._paused, self._early_polls = True, self._early_polls + 1
+                asyncio.get_running_loop().call_later(HEALING_POLL, self._go_on)
             case "fenced" | "ended":
                 self._refused = True
                 self.catch_up()
@@ -171,9 +203,12 @@ class Hold(ABC):
         if self._in_flight is not None or self._has_unsent():
             self._home.commits.enqueue(self)
 
+    def _go_on(self) -> None:
+        self._paused = False
+        self._home.commits.enqueue(self)
+
     def _expect(self, reader: str | None) -> None:
-        other_end = "worker" if self.counter == "generation" else "gateway"
-        self._route = replace(self._route, **{other_end: reader})
+        self._route = replace(self._route, **{self._other_end: reader})
 
     async def _next_settle(self) -> None:
         self._settled.clear()
@@ -207,8 +242,18 @@ class Hold(ABC):
         call = messages.End(
             session=self.session_id, reason=reason, retryable=retryable or None, fence=self.fence
         )
-        await self._home.store.attempt(call, self._route)
+        await self._when_whole(call)
         self.catch_up()
+
+    async def _when_whole(self, call: messages.End | messages.LetGo) -> messages.Reply:
+        """Nobody else could restore what Redis has forgotten of this holder's writes."""
+        while True:
+            call.written = self._written
+            reply = await self._home.store.attempt(call, self._route)
+            if reply.outcome != "gap" or self.loss is not None or self._refused:
+                return reply
+            self.restate()
+            await self.flush()
 
     async def let_go(self) -> None:
         """Give this end up, so that another can take it. Flush first to lose nothing."""
@@ -217,7 +262,7 @@ class Hold(ABC):
     async def _let_go(self, call: messages.LetGo) -> None:
         if self.loss is None:
             try:
-                lease = (await self._home.store.attempt(call, self._route)).lease
+                lease = (await self._when_whole(call)).lease
                 if lease is not None and lease.reason is not None:
                     self.lease = lease
                     self._check_ended(lease)
@@ -230,6 +275,7 @@ class Hold(ABC):
 
     def _lose_state(self) -> None:
         if self.loss is None:
+            LOST_TAILS.labels("state_lost").inc()
             self._lose(STATE_LOST)
             self._home.spawn(self._end_for_everyone)
 
@@ -243,6 +289,7 @@ class Hold(ABC):
         self.loss = loss
         self._settled.set()
         self._home.forget(self)
+        self._tail.forget_before(math.inf)
         if self._reader is not None:
             self._reader.stop()
         if self._on_loss is not None:

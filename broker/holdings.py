@@ -58,6 +58,10 @@ class Holdings:
         for acquisition in chain.from_iterable(self._in_flight.values()):
             acquisition.missed_news = True
 
+    def restate(self, shard: ShardKeys) -> None:
+        for hold in self._in(shard):
+            hold.restate()
+
     def _in(self, shard: ShardKeys) -> list[Hold]:
         return [hold for holds in self._holds.values() for hold in holds if hold.shard is shard]
 
@@ -103,7 +107,7 @@ class Holdings:
                 await self.reconcile()
 
     async def reconcile(self) -> None:
-        for shard in self._store.shards:
+        for shard in self._store.reachable():
             stored = await self._stored(shard)
             for hold in self._in(shard):
                 if hold.session_id not in stored:

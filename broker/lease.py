@@ -107,6 +107,8 @@ class Lease(Struct, frozen=True, kw_only=True):
     events_head: int
     events_acked: int
     events_bytes: int
+    command_writers: str = ""
+    event_writers: str = ""
 
     @property
     def route(self) -> Route:
@@ -119,6 +121,12 @@ class Lease(Struct, frozen=True, kw_only=True):
 
     def holder(self, counter: Counter) -> str | None:
         return self.gateway if counter == "generation" else self.worker
+
+
+def writer_of(writers: str, number: int) -> str | None:
+    """The owner who wrote an entry or is to write it, if the lease records that."""
+    spans = (writer.partition(":") for writer in reversed(writers.split()))
+    return next((owner for first, _, owner in spans if int(first) <= number), None)
 
 
 def new_owner() -> str:

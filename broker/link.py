@@ -2,18 +2,18 @@
 
 import asyncio
 import random
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
-from urllib.parse import urlsplit
 
-import anyio
 import hiredis
 from redis import exceptions
-from redis.asyncio.connection import AbstractConnection, Connection, parse_url
+from redis.asyncio.connection import AbstractConnection
 
+from broker.endpoint import Address
 from broker.metrics import REDIS_FAILURES
+from broker.refusals import Unavailable
+from broker.topology import Topology
 from stayline import StaylineError
 
 Command = Sequence[str | bytes | int]
@@ -21,72 +21,60 @@ Command = Sequence[str | bytes | int]
 _pack: Callable[[Any], bytes] = hiredis.pack_command
 
 _REPLY_TIMEOUT = 3.0
+_FIRST_PAUSE = 0.005
 _SLOWEST_BYTES_PER_SECOND = 2**20
-_PIPELINE_DEPTH = 128
-_PASSING_ERRORS = (
-    exceptions.ReadOnlyError,
-    exceptions.TryAgainError,
-    exceptions.ClusterDownError,
+# A shard's keys are in one slot, and a script needs them all. So ASK is not followed: the shard
+# waits until its whole slot has moved.
+_WRONG_SERVER = frozenset(
+    {"MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN", "READONLY", "MASTERDOWN", "UNBLOCKED"}
 )
-
-
-class Unavailable(StaylineError):
-    """Redis gave no answer, or cannot serve just now. The call may or may not have landed."""
-
-    def __init__(self, message: str, code: str = "redis_unavailable") -> None:
-        super().__init__(code, message, retryable=True)
+_PASSING = _WRONG_SERVER | {"BUSY", "NOREPLICAS", "MISCONF"}
 
 
 class Caller(Protocol):
     async def call(self, command: Command) -> Any: ...
 
 
-class Endpoint:
-    """Where Redis is. Its text form holds no password."""
-
-    def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            self._options: dict[str, Any] = dict(parse_url(url))
-            self._kind = self._options.pop("connection_class", Connection)
-            self.connection()
-        except (ValueError, TypeError, exceptions.RedisError):
-            # The parser's own message may quote a piece of the password.
-            raise StaylineError(
-                "invalid_url",
-                "A Redis URL looks like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... "
-                "or unix:///PATH, with special characters percent-encoded",
-            ) from None
-        if "@" in parts.fragment + parts.query or (parts.netloc and "@" in parts.path):
-            raise StaylineError(
-                "invalid_url", "Percent-encode the '/', '?' or '#' in the Redis URL's password"
-            )
-        self._text = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-    def connection(self) -> AbstractConnection:
-        # One protocol gives one shape of reply. Links keep their own time.
-        fixed = {"protocol": 2, "socket_timeout": None, "decode_responses": False}
-        connection: AbstractConnection = self._kind(**self._options | fixed)
-        return connection
-
-    def __str__(self) -> str:
-        return self._text
-
-
 class Link:
-    """One connection, for one task at a time. Any failure or cancellation closes it."""
+    """One connection to the primary of a key, for one task at a time.
 
-    def __init__(self, endpoint: Endpoint, name: str, timeout: float = _REPLY_TIMEOUT) -> None:
-        self._endpoint = endpoint
-        self._connection = endpoint.connection()
+    Any failure or cancellation closes it. It never changes servers without failing first, so its
+    user always learns that Redis may now remember less.
+    """
+
+    def __init__(
+        self, topology: Topology, key: str, name: str, timeout: float = _REPLY_TIMEOUT
+    ) -> None:
+        self._topology = topology
+        self._slot = topology.slot(key)
         self._timeout = timeout
         self._failures = REDIS_FAILURES.labels(name)
+        self._connection: AbstractConnection | None = None
+        self._address: Address | None = None
+        self._deadline: asyncio.Timeout | None = None
+        self._broken_off = False
+        topology.followers.add(self)
 
     async def __aenter__(self) -> "Link":
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._connection.disconnect(nowait=True)
+        await self.close()
+
+    async def close(self) -> None:
+        connection, self._connection, self._broken_off = self._connection, None, False
+        if connection is not None:
+            await connection.disconnect(nowait=True)
+
+    def follow(self) -> None:
+        with suppress(Unavailable):
+            if self._connection is not None and self._address != self._topology.primary(self._slot):
+                self.break_off()
+
+    def break_off(self) -> None:
+        self._broken_off = self._connection is not None
+        if self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(0)
 
     async def call(self, command: Command) -> Any:
         (reply,) = await self.pipeline([command])
@@ -94,85 +82,59 @@ class Link:
 
     async def pipeline(self, commands: Sequence[Command], *, blocks_for: float = 0) -> list[Any]:
         """Send commands together. An error reply stands in its command's place."""
-        connection = self._connection
         # redis-py would first encode each argument in Python, and a batch has hundreds.
         packed = b"".join(map(_pack, map(tuple, commands)))
         allowed = self._timeout + blocks_for + len(packed) / _SLOWEST_BYTES_PER_SECOND
-        replies: list[Any] = []
         try:
-            async with asyncio.timeout(allowed):
-                if not connection.is_connected:
-                    await connection.connect()  # type: ignore[no-untyped-call]
-                await connection.send_packed_command(packed, check_health=False)
-                for _ in commands:
-                    try:
-                        replies.append(await connection.read_response())
-                    except exceptions.ResponseError as error:
-                        replies.append(error)
+            if self._broken_off:
+                raise TimeoutError
+            async with asyncio.timeout(allowed) as self._deadline:
+                replies, refusals = await self._exchange(packed, len(commands))
         except BaseException as error:
-            await connection.disconnect(nowait=True)
-            if not isinstance(error, exceptions.RedisError | OSError):
+            self._deadline = None
+            silence = "the primary changed" if self._broken_off else f"no answer in {allowed:.1f} s"
+            await self.close()
+            if not isinstance(error, exceptions.RedisError | OSError | Unavailable):
                 raise
             self._failures.inc()
-            cause = str(error) or f"no answer in {allowed:.1f} s"
-            raise Unavailable(f"Cannot use Redis at {self._endpoint}: {cause}") from None
+            self._topology.note_failure()
+            cause = str(error) or silence
+            raise Unavailable(f"Cannot use Redis at {self._topology.endpoint}: {cause}") from None
+        self._deadline = None
+        if not refusals.isdisjoint(_WRONG_SERVER):
+            self._topology.note_failure()
+            if "MOVED" in refusals and (endpoint := self._topology.endpoint).kind != "cluster":
+                raise Unavailable(f"{endpoint} is a node of a Cluster: use redis+cluster://")
+            if "READONLY" in refusals:
+                self._topology.reconnect_all()
         return replies
+
+    async def _exchange(self, packed: bytes, count: int) -> tuple[list[Any], set[str | None]]:
+        if (connection := self._connection) is None:
+            self._address = self._topology.primary(self._slot)
+            connection = self._connection = self._topology.endpoint.connection(self._address)
+            await connection.connect()  # type: ignore[no-untyped-call]
+        await connection.send_packed_command(packed, check_health=False)
+        replies, refusals = [], set()
+        for _ in range(count):
+            try:
+                replies.append(await connection.read_response())
+            except exceptions.ResponseError as error:
+                replies.append(error)
+                refusals.add(error.status_code)
+        return replies, refusals
 
     async def is_quiet_for(self, seconds: float) -> bool:
         """For a subscriber: false as soon as a message comes or the connection closes."""
+        if self._connection is None or self._broken_off:
+            return False
         try:
-            return await self._connection.read_response(timeout=seconds) is None
+            async with asyncio.timeout(None) as self._deadline:
+                return await self._connection.read_response(timeout=seconds) is None
         except (exceptions.RedisError, OSError):
             return False
-
-
-class SharedLink:
-    """A link for many tasks. Their calls are pipelined, and reach Redis in the order made."""
-
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._waiting: deque[tuple[Command, asyncio.Future[Any]]] = deque()
-        self._work = asyncio.Event()
-
-    async def call(self, command: Command) -> Any:
-        reply: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._waiting.append((command, reply))
-        self._work.set()
-        return checked(await reply)
-
-    async def run(self) -> None:
-        while True:
-            await self._work.wait()
-            count = min(len(self._waiting), _PIPELINE_DEPTH)
-            taken = [self._waiting.popleft() for _ in range(count)]
-            if not self._waiting:
-                self._work.clear()
-            if calls := [(command, future) for command, future in taken if not future.done()]:
-                await self._send(calls)
-
-    async def _send(self, calls: list[tuple[Command, asyncio.Future[Any]]]) -> None:
-        try:
-            replies = await self._link.pipeline([command for command, _ in calls])
-        except Unavailable as error:
-            replies = [Unavailable(error.message) for _ in calls]
-        for (_, future), reply in zip(calls, replies, strict=True):
-            # A caller that was cancelled meanwhile has its reply read and thrown away.
-            if not future.done():
-                future.set_result(reply)
-
-
-@asynccontextmanager
-async def shared_link(endpoint: Endpoint, name: str) -> AsyncIterator[SharedLink]:
-    async with Link(endpoint, name) as link:
-        shared = SharedLink(link)
-        # A plain task, since a task group would wrap the caller's own exceptions in a group.
-        pump = asyncio.create_task(shared.run())
-        try:
-            yield shared
         finally:
-            pump.cancel()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([pump])
+            self._deadline = None
 
 
 def checked(reply: Any) -> Any:
@@ -181,18 +143,26 @@ def checked(reply: Any) -> Any:
         return reply
     if isinstance(reply, Unavailable | exceptions.NoScriptError):
         raise reply
-    if isinstance(reply, exceptions.OutOfMemoryError):
+    assert isinstance(reply, exceptions.RedisError)
+    code = reply.status_code or ""
+    if code == "OOM":
         raise Unavailable("Redis is out of memory", code="resource_exhausted")
-    if isinstance(reply, _PASSING_ERRORS) or str(reply).startswith("BUSY"):
-        raise Unavailable(f"Redis cannot serve just now: {reply}")
-    raise StaylineError("internal_error", f"Redis refused a command: {reply}")
+    said = str(reply) if str(reply).startswith(code) else f"{code} {reply}"
+    if code in _PASSING:
+        raise Unavailable(f"Redis cannot serve just now: {said}")
+    raise StaylineError("internal_error", f"Redis refused a command: {said}")
 
 
 class Backoff:
     """Pauses between attempts: almost none at first, then up to half a second, with jitter."""
 
     def __init__(self) -> None:
-        self._pause = 0.005
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this is the first failure in a row, and so worth a line in the log."""
+        return self._pause == _FIRST_PAUSE
 
     async def wait(self) -> None:
         await asyncio.sleep(random.uniform(self._pause / 2, self._pause))

@@ -6,22 +6,20 @@ It runs in a thread of its own, so a model that holds up the event loop does not
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from threading import Thread
 
 import anyio
-import msgspec
+from anyio.abc import TaskGroup
 
 from broker.fleet import Member
 from broker.keys import ShardKeys
 from broker.lease import milliseconds
-from broker.link import Backoff, Link
-from broker.messages import Heartbeat
-from broker.scripts import run_script
+from broker.pulse import Pulse
 from broker.store import Store
-from stayline import StaylineError
+from broker.topology import Topology, watching
 
-_BEATS_PER_TIMEOUT = 6
 _LEAVE_TIMEOUT = 1.0
 
 
@@ -37,49 +35,57 @@ class Liveness:
         self._process = process
         self._member = member
         self._stall_limit = stall_limit
-        self._interval = timeout / _BEATS_PER_TIMEOUT
         self._main_loop = asyncio.get_running_loop()
         self._own_loop = asyncio.new_event_loop()
-        self._proven_at = self._presence_lost_at = time.monotonic() - timeout
         self._unanswered_since: float | None = None
-        # These belong to the thread. The timeout is short enough to replace a stalled link in time.
-        self._link = Link(store.endpoint, "heartbeat", timeout=timeout / 3)
-        self._beating = asyncio.Lock()
-        self._beat_now = asyncio.Event()
+        # These belong to the thread.
+        self._pulses: list[Pulse] = []
+        self._begun: Future[tuple[Topology, TaskGroup]] = Future()
         self._leaving = asyncio.Event()
 
     @property
     def proven(self) -> bool:
-        return time.monotonic() - self._proven_at < self.timeout
+        return all(pulse.proven for pulse in self._pulses)
 
-    @property
-    def witness(self) -> str | None:
+    def witness(self, shard: ShardKeys) -> str | None:
         """This process, unless it lost its own presence lately: then others may have too."""
-        return self._process if time.monotonic() - self._presence_lost_at > self.timeout else None
+        pulses = self._pulses[shard.number : shard.number + 1]
+        return self._process if pulses and pulses[0].long_present else None
 
     async def announce(self) -> None:
-        """Wait until every shard has the member's present description."""
+        """Wait until every shard, new ones too, has the member's present description."""
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._beat(), self._own_loop))
 
     def announce_soon(self) -> None:
-        self._own_loop.call_soon_threadsafe(self._beat_now.set)
+        for pulse in self._pulses:
+            self._own_loop.call_soon_threadsafe(pulse.beat_soon)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stopped = self._main_loop.create_future()
 
         def run() -> None:
-            with asyncio.Runner(loop_factory=lambda: self._own_loop) as runner:
-                runner.run(self._live())
-            with suppress(RuntimeError):
-                self._main_loop.call_soon_threadsafe(stopped.set_result, None)
+            try:
+                with asyncio.Runner(loop_factory=lambda: self._own_loop) as runner:
+                    runner.run(self._live())
+            except Exception as error:
+                if self._begun.done():
+                    raise
+                self._begun.set_exception(error)
+            finally:
+                with suppress(RuntimeError):
+                    self._main_loop.call_soon_threadsafe(stopped.set_result, None)
 
+        # So that a caller who is cancelled does not cancel it under the thread.
+        self._begun.set_running_or_notify_cancel()
         Thread(target=run, name="liveness", daemon=True).start()
         try:
+            await asyncio.wrap_future(self._begun)
             await self.announce()
             yield
         finally:
-            self._own_loop.call_soon_threadsafe(self._leaving.set)
+            with suppress(RuntimeError):
+                self._own_loop.call_soon_threadsafe(self._leaving.set)
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([stopped])
 
@@ -90,52 +96,32 @@ class Liveness:
     # All that follows runs in the thread.
 
     async def _live(self) -> None:
-        async with self._link, anyio.create_task_group() as presences:
-            for shard in self._store.shards:
-                presences.start_soon(self._be_present, shard)
-            async with anyio.create_task_group() as beats:
-                beats.start_soon(self._keep_beating)
-                await self._leaving.wait()
-                beats.cancel_scope.cancel()
-            with anyio.move_on_after(_LEAVE_TIMEOUT), suppress(StaylineError):
-                await self._leave()
-            presences.cancel_scope.cancel()
-
-    async def _keep_beating(self) -> None:
-        backoff = Backoff()
-        while True:
-            self._beat_now.clear()
-            try:
-                await self._beat()
-            except StaylineError:
-                await backoff.wait()
-                continue
-            backoff = Backoff()
-            with anyio.move_on_after(self._interval):
-                await self._beat_now.wait()
+        endpoint = self._store.topology.endpoint
+        async with watching(endpoint) as topology, anyio.create_task_group() as tasks:
+            self._begun.set_result((topology, tasks))
+            await self._leaving.wait()
+            with anyio.move_on_after(_LEAVE_TIMEOUT):
+                await asyncio.gather(*(pulse.leave() for pulse in self._pulses))
+            tasks.cancel_scope.cancel()
 
     async def _beat(self) -> None:
-        async with self._beating:
-            started, stalled = time.monotonic(), self._stall()
-            if stalled > self._stall_limit or self._leaving.is_set():
-                return
-            self._member.stalled_ms = milliseconds(stalled)
-            for shard in self._store.shards:
-                await self._beat_on(shard)
-            self._proven_at = started
+        topology, tasks = self._begun.result()
+        for shard in self._store.shards[len(self._pulses) :]:
+            pulse = Pulse(
+                topology, shard, self._process, self.timeout, self._describe, self._on_orders
+            )
+            self._pulses.append(pulse)
+            tasks.start_soon(pulse.run)
+        await asyncio.gather(*(pulse.beat() for pulse in self._pulses))
 
-    async def _beat_on(self, shard: ShardKeys) -> None:
-        process = self._process
-        heartbeat = Heartbeat(
-            process=process,
-            channel=shard.presence(process),
-            timeout_ms=milliseconds(self.timeout),
-            description=msgspec.json.encode(self._member).decode(),
-            model=self._member.model,
-        )
-        keys = [*shard.of_fleet, shard.feed(process), shard.orders(process)]
-        if orders := (await run_script(self._link, "heartbeat", keys, heartbeat)).orders:
-            asyncio.run_coroutine_threadsafe(self._pass_on(orders), self._main_loop)
+    def _describe(self) -> Member | None:
+        if (stalled := self._stall()) > self._stall_limit or self._leaving.is_set():
+            return None
+        self._member.stalled_ms = milliseconds(stalled)
+        return self._member
+
+    def _on_orders(self, orders: list[str]) -> None:
+        asyncio.run_coroutine_threadsafe(self._pass_on(orders), self._main_loop)
 
     def _stall(self) -> float:
         """How long the event loop has left a callback waiting."""
@@ -144,31 +130,3 @@ class Liveness:
             self._unanswered_since = now
             self._main_loop.call_soon_threadsafe(setattr, self, "_unanswered_since", None)
         return 0 if since is None else now - since
-
-    async def _be_present(self, shard: ShardKeys) -> None:
-        backoff = Backoff()
-        while True:
-            async with Link(self._store.endpoint, "presence", timeout=self.timeout) as link:
-                with suppress(StaylineError):
-                    await link.call(("SSUBSCRIBE", shard.presence(self._process)))
-                    self._beat_now.set()
-                    try:
-                        while await link.is_quiet_for(self.timeout):
-                            await link.call(("PING",))
-                            backoff = Backoff()
-                    finally:
-                        self._presence_lost_at = time.monotonic()
-                        self._beat_now.set()
-            await backoff.wait()
-
-    async def _leave(self) -> None:
-        """Be dead at once, so that whatever this process still holds is reaped without a wait."""
-        async with self._beating:
-            for shard in self._store.shards:
-                await self._link.pipeline(
-                    [
-                        ("HDEL", shard.fleet, self._process),
-                        ("ZADD", shard.processes, 0, self._process),
-                        ("UNLINK", shard.feed(self._process)),
-                    ]
-                )

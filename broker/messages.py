@@ -16,6 +16,15 @@ class Message(Struct, kw_only=True, omit_defaults=True):
 class Layout(Message, kw_only=True):
     version: int
     shards: int
+    """New sessions go to so many."""
+    next_shards: int = 0
+    """While the fleet grows, its processes serve so many."""
+    earlier_shards: str = ""
+
+
+class SyncLayout(Message, kw_only=True):
+    layout: Layout
+    raises: bool | None = None
 
 
 class Heartbeat(Message, kw_only=True):
@@ -24,6 +33,7 @@ class Heartbeat(Message, kw_only=True):
     timeout_ms: int
     description: str
     model: str | None
+    reconnected: bool | None = None
 
 
 class FindDue(Message, kw_only=True):
@@ -33,6 +43,7 @@ class FindDue(Message, kw_only=True):
     """What each process's presence channel starts with."""
     witness: str | None = None
     """The caller, if it may judge who is absent."""
+    new_primary: bool | None = None
 
 
 class Look(Message, kw_only=True):
@@ -119,16 +130,19 @@ class LetGo(ControlCall, kw_only=True):
     fence: Fence
     hung_for_ms: int | None = None
     crashed: bool | None = None
+    written: int | None = None
+    """The position of the holder's last write. Without that write, the outcome is `gap`."""
 
 
 class End(ControlCall, kw_only=True):
     reason: str
     retryable: bool | None = None
     fence: Fence | None = None
+    written: int | None = None
 
 
 class Expire(ControlCall, kw_only=True):
-    pass
+    timeout_ms: int | None = None
 
 
 class Evict(ControlCall, kw_only=True):
@@ -139,6 +153,9 @@ class Evict(ControlCall, kw_only=True):
 class Read(ControlCall, kw_only=True):
     log: LogName | None = None
     after: int | None = None
+    reader: str | None = None
+    """The owner of the socket that reads, which had the entry `after` from `read_from`."""
+    read_from: str | None = None
 
 
 # Writes to a log, which travel in batches.
@@ -153,6 +170,20 @@ class Write(Message, kw_only=True):
     entries: list[str]
     writer: str | None = None
     """A holder names itself once, so that the other end's next write need not be misrouted."""
+
+    @property
+    def position(self) -> int:
+        """What a script asks for when it finds a gap."""
+        return self.first
+
+    @property
+    def reaches(self) -> int:
+        return self.first + len(self.entries) - 1
+
+    @property
+    def other_bytes(self) -> int:
+        """Its size but for the entries."""
+        return 0
 
 
 class Append(Write, kw_only=True):
@@ -183,6 +214,21 @@ class Commit(Write, kw_only=True):
     progress: str
     operations: list[Operation] | None = None
     checkpoint: Checkpoint | None = None
+    read: int = 0
+    """The last command that the worker has had, from the socket whose owner is `read_from`."""
+    read_from: str | None = None
+
+    @property
+    def position(self) -> int:
+        return self.number
+
+    @property
+    def reaches(self) -> int:
+        return self.number
+
+    @property
+    def other_bytes(self) -> int:
+        return sum(map(len, self.checkpoint.changed.values())) if self.checkpoint else 0
 
 
 class Batch(Message, kw_only=True):
@@ -227,6 +273,7 @@ class Reply(Message, kw_only=True):
     orders: list[str] = []
     offer: ShardOffer | None = None
     layout: Layout | None = None
+    was_away: bool = False
 
 
 class Copy(Message, kw_only=True):
@@ -236,3 +283,4 @@ class Copy(Message, kw_only=True):
     first: int = 0
     entries: list[str] = []
     writer: str | None = None
+    owner: str | None = None

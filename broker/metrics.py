@@ -11,3 +11,9 @@ FEED_RESYNCS = Counter(
 REAPED = Counter(
     "stayline_reaped_total", "Sessions expired, or taken from a dead process", ["action"]
 )
+UNREPLICATED = Counter(
+    "stayline_redis_unreplicated_total", "Waits for a replica that timed out or were denied"
+)
+LOST_TAILS = Counter(
+    "stayline_lost_tails_total", "Times that Redis had forgotten a session's writes", ["outcome"]
+)

@@ -10,6 +10,8 @@ from broker import messages
 from broker.hold import Home
 from broker.holdings import Holdings
 from broker.lease import Route
+from broker.messages import Reply
+from broker.refusals import Unavailable
 from broker.store import Store
 from broker.tenure import Tenure
 
@@ -62,15 +64,20 @@ class ModelQueue:
         look = messages.Look(process=self._process, used=used, slots=slots, at_least=int(overdue))
         replies = await asyncio.gather(
             *(
-                self._store.script(
+                self._store.script_once(
                     "offer",
                     [shard.processes, shard.queue(self._model), shard.loads(self._model)],
                     look,
                 )
-                for shard in self._store.shards
-            )
+                for shard in self._store.reachable()
+            ),
+            return_exceptions=True,
         )
-        offers = [reply.offer for reply in replies if reply.offer is not None]
+        offers = [reply.offer for reply in replies if isinstance(reply, Reply) and reply.offer]
+        # One shard that is away must not keep the others' sessions waiting.
+        for reply in replies:
+            if isinstance(reply, BaseException) and not (offers and isinstance(reply, Unavailable)):
+                raise reply
         queued = sorted((one.score, one.session) for offer in offers for one in offer.queued)
         # Each shard works out the share from the same loads, so their answers do not add up.
         share = max(len(offer.queued) for offer in offers)

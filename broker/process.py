@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-import zlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,15 +10,16 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from broker import messages
+from broker import layout, messages
 from broker.attachment import Attachment
 from broker.chores import Chores
 from broker.feed import FeedReader
+from broker.fitness import warn_of_eviction
 from broker.fleet import Member, Role, State
 from broker.group_commit import GroupCommit
 from broker.hold import Home
 from broker.holdings import Acquisition, Holdings
-from broker.keys import ShardKeys, new_process_id, new_session_id
+from broker.keys import ShardKeys, new_process_id, new_session_id, shard_of
 from broker.lease import Lease, Quota, Route, Timeouts, digest, milliseconds, new_token
 from broker.link import Link
 from broker.liveness import Liveness
@@ -27,18 +27,27 @@ from broker.model_queue import ModelQueue
 from broker.orders import Orders
 from broker.reaper import Reaper
 from broker.refusals import error_for
+from broker.resuming import take_socket
 from broker.store import Store
+from broker.tail import Tails
 from stayline import StaylineError, __version__
 
 _DEFAULT_TIMEOUTS = Timeouts()
 _NO_QUOTA = Quota()
+_LAYOUT_POLL = 1.0
 
 
 class Broker:
     """Opens and resumes sessions for a gateway. A worker claims them from its `queue`."""
 
     def __init__(
-        self, store: Store, tasks: TaskGroup, process: str, member: Member, liveness: Liveness
+        self,
+        store: Store,
+        tasks: TaskGroup,
+        process: str,
+        member: Member,
+        liveness: Liveness,
+        rewrite_window: float,
     ) -> None:
         self.store = store
         self.process = process
@@ -57,8 +66,12 @@ class Broker:
         )
         self.orders = Orders(store, process, tasks.start_soon)
         liveness.on_orders = self.orders.receive
-        self._feeds = [self._start_feed(shard) for shard in store.shards]
-        self._homes = [self._start_commits(shard) for shard in store.shards]
+        self._rewrite_window = rewrite_window
+        self._reaper = Reaper(store, liveness.timeout, liveness.witness)
+        self._homes: list[Home] = []
+        self._serve_new_shards()
+        tasks.start_soon(self._follow_layout)
+        tasks.start_soon(self.holdings.run)
 
     async def _watch_chores(self, failure: asyncio.Future[None]) -> None:
         try:
@@ -66,31 +79,62 @@ class Broker:
         finally:
             self._chores.cancel()
 
-    def _start_feed(self, shard: ShardKeys) -> FeedReader:
+    async def _follow_layout(self) -> None:
+        while True:
+            await asyncio.sleep(_LAYOUT_POLL)
+            try:
+                await self.store.sync_layout()
+                self._serve_new_shards()
+                if self.member.shards < (served := len(self._homes)):
+                    await self.announce()
+                    self.member.shards = served
+                    self._liveness.announce_soon()
+            except StaylineError as error:
+                if error.code == "unknown_layout":
+                    raise
+
+    def _serve_new_shards(self) -> None:
+        self._homes += map(self._serve, self.store.shards[len(self._homes) :])
+
+    def _serve(self, shard: ShardKeys) -> Home:
+        topology, holdings, tails = self.store.topology, self.holdings, Tails(self._rewrite_window)
+
+        def on_connection(is_up: bool) -> None:
+            if is_up:
+                self.store.unreachable.discard(shard.number)
+                holdings.restate(shard)
+            else:
+                self.store.unreachable.add(shard.number)
+
+        self.store.unreachable.add(shard.number)
         feed = FeedReader(
-            Link(self.store.endpoint, "feed", timeout=self._liveness.timeout),
+            Link(topology, shard.shard, "feed", timeout=self._liveness.timeout),
             shard.feed(self.process),
             None if self._model is None else shard.bell(self._model),
-            on_copy=self.holdings.route,
-            on_hole=partial(self.holdings.catch_up, shard),
+            on_copy=holdings.route,
+            on_hole=partial(holdings.catch_up, shard),
             on_bell=self.queue.ring if self.queue else lambda: None,
+            on_connection=on_connection,
+            on_second=tails.tick,
         )
-        self._tasks.start_soon(feed.run)
-        return feed
-
-    def _start_commits(self, shard: ShardKeys) -> Home:
-        script = "append" if self._model is None else "commit"
-        commits = GroupCommit(Link(self.store.endpoint, "write"), shard, script)
-        self._tasks.start_soon(commits.run)
-        return Home(self.store, commits, self._chores.start, self.holdings.forget)
+        commits = GroupCommit(
+            Link(topology, shard.shard, "write"),
+            shard,
+            "append" if self._model is None else "commit",
+            on_reconnect=partial(holdings.restate, shard),
+        )
+        for run in (feed.run, commits.run, partial(self._reaper.run, shard)):
+            self._tasks.start_soon(run)
+        return Home(self.store, commits, tails, self._chores.start, holdings.forget)
 
     def _home(self, session_id: str) -> Home:
+        self._serve_new_shards()
         return self._homes[self.store.shard(session_id).number]
 
     @property
     def ready(self) -> bool:
         """Whether Redis knows that this process lives, and can reach it."""
-        return self._liveness.proven and all(feed.connected for feed in self._feeds)
+        return self._liveness.proven and not self.store.unreachable
 
     def set_state(self, state: State) -> None:
         self.member.state = state
@@ -111,9 +155,8 @@ class Broker:
         dialect: str = "duplex",
     ) -> Attachment:
         """Create a session and queue it for a worker, which answers its first command."""
-        # One script can count only within one shard, so a tenant with a quota keeps to one.
-        draw = random.getrandbits(32) if quota == _NO_QUOTA else zlib.crc32(tenant.encode())
-        session_id, token = new_session_id(draw % len(self._homes)), new_token()
+        shard, most = await self._place(tenant, quota)
+        session_id, token = new_session_id(shard), new_token()
         with self.holdings.acquiring(session_id, opening=True) as acquisition:
             call = messages.Open(
                 session=session_id,
@@ -129,11 +172,28 @@ class Broker:
                 takeover_timeout_ms=milliseconds(timeouts.takeover),
                 close_timeout_ms=milliseconds(timeouts.close),
                 max_length_ms=milliseconds(timeouts.max_length) if timeouts.max_length else None,
-                max_sessions=quota.max_sessions,
+                max_sessions=most,
                 opens_per_minute=quota.opens_per_minute,
             )
-            lease = await self.store.call(call, Route(model))
-            return self._attach(lease, 0, token, acquisition)
+            reply = await self.store.attempt(call, Route(model))
+            if reply.outcome == "model_not_found" and model in self.store.known_models:
+                message = f"No worker of the model {model!r} is there just now"
+                raise StaylineError("resource_exhausted", message, retryable=True)
+            if reply.outcome != "ok" or reply.lease is None:
+                raise error_for(reply)
+            return self._attach(reply.lease, 0, token, acquisition)
+
+    async def _place(self, tenant: str, quota: Quota) -> tuple[int, int | None]:
+        """A new session's shard, and how many sessions its tenant may have there."""
+        store, most = self.store, quota.max_sessions
+        if quota == _NO_QUOTA:
+            return random.choice(store.reachable(store.layout.shards)).number, None
+        # One script can count only within one shard, so a tenant with a quota keeps to one.
+        home, earlier = layout.homes_of(tenant, store.layout)
+        if most is not None:
+            for key in (store.shards[number].tenancies for number in earlier):
+                most -= await store.command("ZLEXCOUNT", key, f"[{tenant}/", f"({tenant}0")
+        return home, most
 
     async def resume(
         self,
@@ -148,6 +208,8 @@ class Broker:
 
         A session that has just ended can be resumed too, but only to replay its events.
         """
+        if (shard_of(session_id) or 0) >= len(self.store.shards):
+            await self.store.sync_layout()
         current = await self.store.whereabouts(session_id)
         if current.tenant != tenant:
             raise error_for(messages.Reply(outcome="unknown_session"))
@@ -163,7 +225,7 @@ class Broker:
                 cursor=cursor,
             )
             try:
-                lease = await self.store.call(call, current.route)
+                lease = await take_socket(self.store, call, current.route)
             except StaylineError as error:
                 if error.code != "fenced":
                     raise
@@ -196,10 +258,12 @@ async def join(
     stall_limit: float | None = None,
     model: str | None = None,
     slots: int | None = None,
+    rewrite_window: float = 5.0,
 ) -> AsyncIterator[Broker]:
     """Join the fleet for the length of a block: as a gateway or, given a model, as its worker.
 
     The process still counts as alive while its event loop is blocked for up to `stall_limit`.
+    It keeps `rewrite_window` seconds of its writes, to make again if Redis forgets them.
     """
     if not re.fullmatch(r"[\w.-]{1,128}", name):
         raise StaylineError("invalid_name", "A process's name holds only letters, digits and _ . -")
@@ -208,13 +272,13 @@ async def join(
     member = Member(
         name=name, role=role, version=__version__, state="serving", model=model, slots=slots
     )
+    member.shards = len(store.shards)
+    await warn_of_eviction(store)
     liveness = Liveness(
         store, process, member, liveness_timeout, stall_limit or liveness_timeout / 2
     )
     async with liveness.running(), anyio.create_task_group() as tasks:
-        broker = Broker(store, tasks, process, member, liveness)
-        tasks.start_soon(Reaper(store, liveness_timeout, lambda: liveness.witness).run)
-        tasks.start_soon(broker.holdings.run)
+        broker = Broker(store, tasks, process, member, liveness, rewrite_window)
         try:
             yield broker
         finally:

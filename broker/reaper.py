@@ -4,13 +4,16 @@ Every process reaps. Each script checks its own case again, so two reapers never
 """
 
 import asyncio
+import math
 from collections.abc import Callable
 
+import anyio
 import structlog
 
 from broker import messages
 from broker.keys import ShardKeys
 from broker.lease import milliseconds
+from broker.link import Backoff
 from broker.metrics import REAPED
 from broker.store import Store
 from stayline import StaylineError
@@ -19,6 +22,9 @@ _log = structlog.get_logger()
 
 BATCH = 32
 _LONGEST_PAUSE = 0.05
+_PAUSES_OF_A_FOLLOWER = 5
+# Longer than the time that due.lua gives an absent process, and shorter than any that lives has.
+_DEATH_IS_NEAR_MS = 200
 
 
 class Reaper:
@@ -26,34 +32,62 @@ class Reaper:
         self,
         store: Store,
         liveness_timeout: float,
-        witness: Callable[[], str | None] = lambda: None,
+        witness: Callable[[ShardKeys], str | None] = lambda shard: None,
     ) -> None:
         self._store = store
         self._witness = witness
         self._timeout_ms = milliseconds(liveness_timeout)
         self._pause = min(_LONGEST_PAUSE, liveness_timeout / 6)
+        self._primaries: dict[int, str] = {}
+        self._alarm = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self, shard: ShardKeys) -> None:
+        """A death shows on every shard, so only one is watched closely, and it wakes the rest."""
+        backoff = Backoff()
         while True:
             try:
-                pause = min([await self.reap_batch(shard) for shard in self._store.shards])
+                pause, backoff = await self.reap_batch(shard), Backoff()
+                if pause < self._pause or shard is self._store.reachable()[0]:
+                    await asyncio.sleep(pause)
+                else:
+                    with anyio.move_on_after(pause * _PAUSES_OF_A_FOLLOWER):
+                        await self._alarm.wait()
             except StaylineError as error:
-                _log.warning("cannot reap", cause=error.message)
-                pause = self._pause
-            await asyncio.sleep(pause)
+                if backoff.is_fresh:
+                    _log.warning("cannot reap", shard=shard.number, cause=error.message)
+                await backoff.wait()
 
     async def reap_batch(self, shard: ShardKeys) -> float:
         """Returns how long to wait before the next."""
+        store = self._store
+        primary = store.primary_of(shard)
+        if is_new := self._primaries.setdefault(shard.number, primary) != primary:
+            _log.info("new primary", shard=shard.number, server=primary)
         find = messages.FindDue(
             timeout_ms=self._timeout_ms,
             limit=BATCH,
             channels=shard.presence(""),
-            witness=self._witness(),
+            witness=self._witness(shard),
+            new_primary=is_new or None,
         )
-        due = await self._store.script(
-            "due", [*shard.of_fleet, shard.holdings, shard.deadlines], find
-        )
-        calls: list[messages.ControlCall] = [messages.Expire(session=s) for s in due.sessions]
+        # While a slot moves, a script fails if one of its keys is absent, as heartbeats then do.
+        # This one must fail with them, or the shard would not know that it had been away.
+        keys = [*shard.of_fleet, shard.holdings, shard.deadlines, shard.feed(None)]
+        due = await store.script_once("due", keys, find)
+        self._primaries[shard.number] = primary
+        is_alarming = due.holdings or (due.wait_ms or math.inf) < _DEATH_IS_NEAR_MS
+        if is_alarming and shard is store.reachable()[0]:
+            self._alarm.set()
+            self._alarm.clear()
+        if due.holdings:
+            # Those who look dead from here may only have gone ahead to a new primary.
+            await store.topology.refresh()
+            if store.primary_of(shard) != primary:
+                return 0
+        calls: list[messages.ControlCall] = [
+            messages.Expire(session=session, timeout_ms=self._timeout_ms)
+            for session in due.sessions
+        ]
         for holding in due.holdings:
             process, _, session = holding.rpartition("/")
             calls.append(

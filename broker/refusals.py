@@ -1,4 +1,4 @@
-"""What each refusal by a script means to its caller."""
+"""What each refusal by Redis or a script means to its caller."""
 
 from broker.messages import Reply
 from stayline import StaylineError
@@ -8,11 +8,19 @@ _ERRORS = {
     "invalid_token": ("invalid_resume_token", "The resume token is wrong or has been replaced"),
     "journal_gap": ("journal_gap", "Events after that number have been acknowledged and trimmed"),
     "cursor_ahead": ("session_resume_conflict", "That event number is beyond the session's last"),
+    "cursor_unseen": ("session_resume_conflict", "No socket was sent an event of that number"),
     "fenced": ("fenced", "Another holder has replaced this one"),
     "taken": ("taken", "The session is no longer waiting for a worker"),
     "state_lost": ("state_lost", "Redis has lost writes of this session"),
     "model_not_found": ("model_not_found", "No worker has served that model"),
 }
+
+
+class Unavailable(StaylineError):
+    """Redis gave no answer, or cannot serve just now. The call may or may not have landed."""
+
+    def __init__(self, message: str, code: str = "redis_unavailable") -> None:
+        super().__init__(code, message, retryable=True)
 
 
 class RateLimited(StaylineError):
@@ -33,5 +41,7 @@ def error_for(reply: Reply) -> StaylineError:
     if reply.outcome == "queue_full":
         message = "Too many sessions are already waiting for that model"
         return StaylineError("resource_exhausted", message, retryable=True)
+    if reply.outcome == "no_room":
+        return StaylineError("resource_exhausted", "Redis is near its maxmemory", retryable=True)
     unexpected = ("internal_error", f"Redis answered {reply.outcome!r}")
     return StaylineError(*_ERRORS.get(reply.outcome, unexpected))

@@ -6,15 +6,19 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+import anyio
 import msgspec
 
-from broker import messages
+from broker import layout, messages
+from broker.endpoint import Endpoint
 from broker.keys import LAYOUT_VERSION, ShardKeys, layout_key, shard_of
 from broker.lease import Fence, Lease, Route, Whereabouts
-from broker.link import Backoff, Caller, Command, Endpoint, Unavailable, shared_link
-from broker.messages import ControlCall, LogName, Reply
-from broker.refusals import error_for
+from broker.link import Backoff, Caller, Link
+from broker.messages import ControlCall, Layout, LogName, Reply
+from broker.refusals import Unavailable, error_for
 from broker.scripts import preload, run_script
+from broker.shared_link import SharedLink
+from broker.topology import Topology, watching
 from stayline import StaylineError
 
 _T = TypeVar("_T")
@@ -33,19 +37,72 @@ _SCRIPTS: dict[type[ControlCall], str] = {
     messages.Evict: "evict",
     messages.Read: "read",
 }
+# A lost fence cannot be written again, and neither can the writes of a holder that has left.
+_REPLICATED = (messages.Open, messages.Claim, messages.Resume, messages.LetGo, messages.End)
 
 
 class Store:
     """The leases under one prefix. Calls repeat through a short outage, then raise."""
 
-    def __init__(
-        self, endpoint: Endpoint, shards: list[ShardKeys], control: Caller, bulk: Caller
-    ) -> None:
-        self.endpoint = endpoint
-        self.shards = shards
-        self._control = control
-        # Replays have their own connection, so that a long one delays no open or resume.
-        self._bulk = bulk
+    def __init__(self, topology: Topology, prefix: str) -> None:
+        self.topology = topology
+        self.endpoint = topology.endpoint
+        self.layout = Layout(version=LAYOUT_VERSION, shards=1)
+        self.shards: list[ShardKeys] = []
+        self.unreachable: set[int] = set()
+        """The shards that a member of the fleet has lost touch with."""
+        self.known_models: set[str] = set()
+        self._prefix = prefix
+        self._where = f"{layout_key(prefix)} at {self.endpoint}"
+        self._links: dict[tuple[int, str], SharedLink] = {}
+
+    def _link(self, key: str, name: str = "control") -> SharedLink:
+        if (lane := (self.topology.slot(key), name)) not in self._links:
+            self._links[lane] = SharedLink(Link(self.topology, key, name))
+        return self._links[lane]
+
+    async def _begin(self, shards: int | None, *, create: bool) -> None:
+        key = layout_key(self._prefix)
+        if not create and not await self._link(key).call(("EXISTS", key)):
+            message = (
+                f"No gateway or worker has used the prefix {self._prefix!r} at {self.endpoint}"
+            )
+            raise StaylineError("no_layout", message)
+        count = shards or layout.usual_shards(self.topology, self._prefix)
+        await self._sync(messages.SyncLayout(layout=Layout(version=LAYOUT_VERSION, shards=count)))
+        layout.check_shards(self.layout, shards, self._where)
+        if create:
+            await asyncio.gather(
+                *(preload(self._link(shard.shard)) for shard in self.one_per_server)
+            )
+
+    async def _close(self) -> None:
+        await asyncio.gather(*(link.close() for link in self._links.values()))
+
+    async def sync_layout(self, known: Layout | None = None) -> None:
+        """Learn of new shards, and restore what Redis has forgotten of the layout."""
+        await self._sync(messages.SyncLayout(layout=known or self.layout, raises=True))
+
+    async def _sync(self, call: messages.SyncLayout) -> None:
+        key = layout_key(self._prefix)
+        stored = (await run_script(self._link(key), "layout", [key], call)).layout or call.layout
+        layout.check_version(stored, self._where)
+        self.layout = stored
+        numbers = range(len(self.shards), max(stored.shards, stored.next_shards))
+        self.shards += [ShardKeys(self._prefix, number) for number in numbers]
+
+    def primary_of(self, shard: ShardKeys) -> str:
+        address = self.topology.primary(self.topology.slot(shard.shard))
+        return str(self.endpoint) if address is None else "{}:{}".format(*address)
+
+    @property
+    def one_per_server(self) -> list[ShardKeys]:
+        return list({self.primary_of(shard): shard for shard in self.shards}.values())
+
+    def reachable(self, count: int | None = None) -> list[ShardKeys]:
+        """Of the first so many shards, those that answer, or all if none does."""
+        shards = self.shards[:count]
+        return [shard for shard in shards if shard.number not in self.unreachable] or shards
 
     def shard(self, session_id: str) -> ShardKeys:
         number = shard_of(session_id)
@@ -56,7 +113,10 @@ class Store:
     async def attempt(self, call: ControlCall, route: Route = _UNKNOWN_ROUTE) -> Reply:
         """Run a call's script, following the lease if it is not on the expected route."""
         shard = self.shard(call.session)
-        link = self._bulk if isinstance(call, messages.Read) and call.log else self._control
+        # Replays have their own connection, so that a long one delays no open or resume.
+        is_replay = isinstance(call, messages.Read) and call.log
+        shared = self._link(shard.shard, "bulk" if is_replay else "control")
+        link: Caller = shared.replicated if isinstance(call, _REPLICATED) else shared
 
         def run() -> Awaitable[Reply]:
             keys = shard.of_session(call.session, route)
@@ -77,11 +137,17 @@ class Store:
 
     async def script(self, name: str, keys: list[str], message: messages.Message) -> Reply:
         """Run a script that is about a whole shard."""
-        return await _patiently(lambda: run_script(self._control, name, keys, message))
+        return await _patiently(lambda: self.script_once(name, keys, message))
 
-    async def command(self, *command: str | int) -> Any:
-        """Run a plain command that is safe to repeat."""
-        return await _patiently(lambda: self._control.call(command))
+    async def script_once(self, name: str, keys: list[str], message: messages.Message) -> Reply:
+        """For a call that would be out of date after an outage."""
+        return await run_script(self._link(keys[0]), name, keys, message)
+
+    async def command(self, *command: str | int, beside: str | None = None) -> Any:
+        """Run a plain command that is safe to repeat: at the primary of its first argument, or of
+        the key that it is to run `beside`."""
+        link = self._link(beside or str(command[min(len(command) - 1, 1)]))
+        return await _patiently(lambda: link.call(command))
 
     async def lease(self, session_id: str) -> Lease:
         return await self.call(messages.Read(session=session_id))
@@ -101,8 +167,9 @@ class Store:
         return await self.attempt(messages.Read(session=session_id, log=log, after=after))
 
     async def checkpoint(self, session_id: str) -> dict[str, str]:
-        command: Command = ("HGETALL", self.shard(session_id).checkpoint(session_id))
-        flat = [part.decode() for part in await _patiently(lambda: self._bulk.call(command))]
+        key = self.shard(session_id).checkpoint(session_id)
+        link = self._link(key, "bulk")
+        flat = [part.decode() for part in await _patiently(lambda: link.call(("HGETALL", key)))]
         return dict(zip(flat[::2], flat[1::2], strict=True))
 
     async def detach(self, session_id: str, generation: int | None = None) -> Lease:
@@ -135,8 +202,10 @@ class Store:
 
     async def models(self) -> list[str]:
         """The models that any worker has served."""
-        fields = [field.decode() for field in await self.command("HKEYS", self.shards[0].shard)]
-        return sorted(name.removeprefix("model:") for name in fields if name.startswith("model:"))
+        fields = map(bytes.decode, await self.command("HKEYS", self.reachable()[0].shard))
+        # They are remembered, since an emptied Redis knows none until its workers are back.
+        self.known_models |= {f.removeprefix("model:") for f in fields if f.startswith("model:")}
+        return sorted(self.known_models)
 
 
 async def _patiently(call: Callable[[], Awaitable[_T]]) -> _T:
@@ -158,25 +227,11 @@ async def open_store(
     """Connect, and check the stored layout. The first to come stores it, if it may `create`."""
     if not re.fullmatch(r"[\w.:-]+", prefix):
         raise StaylineError("invalid_prefix", "A prefix holds only letters, digits and _ . : -")
-    endpoint = Endpoint(url)
-    async with shared_link(endpoint, "control") as control, shared_link(endpoint, "bulk") as bulk:
-        key = layout_key(prefix)
-        if not create and not await control.call(("EXISTS", key)):
-            raise StaylineError(
-                "no_layout", f"No gateway or worker has used the prefix {prefix!r} at {endpoint}"
-            )
-        wanted = messages.Layout(version=LAYOUT_VERSION, shards=shards or 1)
-        stored = (await run_script(control, "layout", [key], wanted)).layout or wanted
-        if stored.version != LAYOUT_VERSION:
-            raise StaylineError(
-                "unknown_layout",
-                f"{key} at {endpoint} is layout {stored.version}, "
-                f"and this release knows only layout {LAYOUT_VERSION}",
-            )
-        if shards not in (None, stored.shards):
-            raise StaylineError(
-                "shards_differ", f"{key} at {endpoint} has {stored.shards} shard(s), not {shards}"
-            )
-        if create:
-            await preload(control)
-        yield Store(endpoint, [ShardKeys(prefix, n) for n in range(stored.shards)], control, bulk)
+    async with watching(Endpoint(url)) as topology:
+        store = Store(topology, prefix)
+        try:
+            await store._begin(shards, create=create)
+            yield store
+        finally:
+            with anyio.CancelScope(shield=True):
+                await store._close()

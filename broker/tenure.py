@@ -91,6 +91,9 @@ class Tenure(Hold):
     def _has_unsent(self) -> bool:
         return self._wanted
 
+    def _write_nothing(self) -> None:
+        self.commit_soon()
+
     def _take(self) -> Commit:
         applied, progress, checkpoint = self.standing()
         self._commits += 1
@@ -106,6 +109,8 @@ class Tenure(Hold):
             operations=self._operations or None,
             checkpoint=checkpoint,
         )
+        if self._reader is not None:
+            commit.read, commit.read_from = self._reader.cursor, self._reader.read_from
         self._events, self._event_bytes, self._operations, self._wanted = [], 0, [], False
         return commit
 

@@ -19,6 +19,7 @@ _STATUSES = {
     "resume_raced": 409,
     "session_resume_expired": 410,
     "journal_gap": 410,
+    "state_lost": 410,
     "resource_exhausted": 429,
     "rate_limit_exceeded": 429,
     "concurrency_limit_exceeded": 429,

@@ -108,7 +108,8 @@ def prefix_flag(command: _F) -> _F:
 
 
 def redis_flags(command: _F) -> _F:
-    url = flag("--redis", required=True, metavar="URL", help="redis://, rediss:// or unix://.")
+    forms = "redis://, redis+sentinel://, redis+cluster:// (rediss for TLS) or unix://."
+    url = flag("--redis", required=True, metavar="URL", help=forms)
     return url(prefix_flag(command))
 
 

@@ -19,6 +19,7 @@ _MODULES = {
     "sessions": "sessions",
     "workers": "fleet",
     "gateways": "fleet",
+    "layout": "layout",
     "keys": "keys",
     "check-adapter": "check_adapter",
 }

@@ -17,6 +17,7 @@ import uvloop
 from msgspec import Struct
 
 from broker import Broker, Store, open_store
+from broker.layout import MOST_SHARDS
 from stayline import StaylineError
 from stayline_cli.admin import Admin, Service
 from stayline_cli.flags import PORT, Seconds, flag, redis_flags, together
@@ -42,6 +43,7 @@ class ServerFlags(Struct, frozen=True, kw_only=True):
     admin_port: int
     liveness_timeout: float
     drain_timeout: float
+    rewrite_window: float
     log_format: str
 
 
@@ -68,10 +70,16 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
             help="How long a drain goes on serving the calls that cannot move.",
         ),
         flag(
+            "--rewrite-window",
+            type=Seconds(least=0),
+            default=5,
+            help="How much of its latest writes it keeps, to make again if Redis forgets them.",
+        ),
+        flag(
             "--shards",
-            type=click.IntRange(1, 1024),
-            show_default="as stored, or 1",
-            help="Fixed by the first process to use the prefix.",
+            type=click.IntRange(1, MOST_SHARDS),
+            show_default="as stored, or 1, or a few for each primary of a Cluster",
+            help="Set by the first process to use the prefix. `layout grow` raises it.",
         ),
         flag("--log-format", type=click.Choice(["text", "json"]), default="text"),
     )

@@ -59,7 +59,8 @@ class Slots:
                     picks = await self._pick(offer)
                     await asyncio.gather(*map(self.claim, picks))
             except StaylineError as error:
-                _log.warning("cannot claim", cause=error.message)
+                if backoff.is_fresh:
+                    _log.warning("cannot claim", cause=error.message)
                 await backoff.wait()
                 continue
             backoff = Backoff()

@@ -2,17 +2,20 @@
 -- Gives a queued session to the calling worker, under a new term.
 -- Call:     Claim
 -- Outcomes: ok, taken
---@include call lease
+--@include call lease writers
 
-if lease.worker_owner == call.owner then return with_lease(lease.worker and 'ok' or 'taken') end
+if lease.worker_owner == call.owner then return repeated(lease.worker and 'ok' or 'taken') end
 if lease.state ~= 'queued' then
   redis.call('ZREM', keys.queue, session)
   return answer('taken')
 end
 
+local first = lease.events_head + 1
 save({
   term = lease.term + 1, worker = call.worker, worker_owner = call.owner,
   commits = 0, operations = false, queued_at = false, claimed_at = now,
+  event_writers = with_writer(lease.event_writers, first, call.owner),
+  events_unseen = lease.events_unseen or first,
 })
 hold(call.worker)
 redis.call('ZREM', keys.queue, session)

@@ -4,13 +4,14 @@
 -- Keys:     deadlines; then for each write: lease, events, commands, checkpoint, the feed of the
 --           gateway it expects
 -- Call:     Batch of Commit. Commits are numbered within a term, so a repeat changes nothing.
--- Outcomes: for each write: ok, misrouted (with `reader`), gap (with `wanted`), state_lost,
+-- Outcomes: for each write: ok, misrouted (with `reader`), gap (with the `wanted` commit),
+--           early (its commands are lost, and their gateway may restore them), state_lost,
 --           invalid_operation, operation_active, unknown_operation, or a refusal
---@include call batch
+--@include call batch writers
 
 local FIELDS = {
   'state', 'reason', 'term', 'worker', 'worker_owner', 'gateway', 'commits', 'operations',
-  'events_head', 'events_bytes', 'commands_head',
+  'events_head', 'events_bytes', 'commands_head', 'gateway_owner',
 }
 
 -- Returns the set of active operations after the changes, or nil and what is wrong with them.
@@ -34,15 +35,26 @@ local function save_checkpoint(checkpoint, applied, lease_key, commands, key)
   trim_through(commands, applied)
 end
 
+local function has_read_lost_commands(write, lease, lease_key)
+  return write.read_from and write.read_from ~= lease.gateway_owner
+      and is_rewritten(redis.call('HGET', lease_key, 'command_writers'), write.read or 0,
+                       write.read_from)
+end
+
 local function commit(write, lease_key, events, commands, checkpoint, feed)
   local lease = read_fields(lease_key, FIELDS)
   local refused = refusal(lease, write.fence)
   if refused then return {outcome = refused, reason = lease.reason} end
   if write.number <= tonumber(lease.commits) then return {outcome = 'ok'} end
+  if write.number > lease.commits + 1 then return {outcome = 'gap', wanted = lease.commits + 1} end
   if write.reader ~= lease.gateway then return {outcome = 'misrouted', reader = lease.gateway} end
   local old_head, old_bytes = tonumber(lease.events_head), tonumber(lease.events_bytes)
-  if write.first > old_head + 1 then return {outcome = 'gap', wanted = old_head + 1} end
-  if write.applied > tonumber(lease.commands_head) then return {outcome = 'state_lost'} end
+  if write.first > old_head + 1 or has_read_lost_commands(write, lease, lease_key) then
+    return {outcome = 'state_lost'}
+  end
+  if write.applied > tonumber(lease.commands_head) then
+    return {outcome = lease.gateway and 'early' or 'state_lost'}
+  end
   local operations
   if write.operations then
     operations, refused = operate(lease.operations, write.operations)

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Finds one bounded batch of work for a reaper, and forgets dead processes that hold nothing.
--- Keys:     shard, processes, fleet, present, holdings, deadlines
+-- Keys:     shard, processes, fleet, present, holdings, deadlines, and one that never exists
 -- Call:     FindDue
 -- Outcomes: ok, with `holdings` of dead processes, `sessions` whose deadline may have passed, and
 --           `wait_ms` until the next process may be dead
@@ -27,6 +27,8 @@ local function roll_call()
 end
 
 hear(shard, call.timeout_ms)
+-- Processes find a new primary at different times.
+if call.new_primary then redis.call('HSET', shard, 'back_at', now) end
 if call.witness and is_present(call.channels .. call.witness) then roll_call() end
 
 local orphans = {}

@@ -1,13 +1,14 @@
 #!lua flags=allow-oom
 -- Ends a session. It happens once, and the first reason wins.
 -- Call:     End. A holder passes its fence; an operator passes none.
--- Outcomes: ok (also if it had ended), unknown_session, misrouted, or the fence's refusal
+-- Outcomes: ok (also if it had ended), unknown_session, gap, misrouted, or the fence's refusal
 --@include call lease finish
 
 if not lease.state then return answer('unknown_session') end
 if lease.state == 'ended' then return with_lease('ok') end
 local refused = call.fence and refusal(lease, call.fence)
 if refused then return with_lease(refused) end
+if call.fence and lacks(lease, call.fence, call.written) then return answer('gap') end
 if misrouted() then return with_lease('misrouted') end
 
 finish('session.closed', call.reason, call.retryable)

@@ -4,6 +4,8 @@
 -- Outcomes: ok, not_due (the process is alive after all, or no longer holds it), misrouted
 --@include call lease vacate judge silence
 
+-- This call may have waited out an outage.
+hear(keys.shard, call.timeout_ms)
 local deadline = tonumber(redis.call('ZSCORE', keys.processes, call.process)) or 0
 if deadline > death_line(keys.shard, call.timeout_ms) then return answer('not_due') end
 if call.process ~= lease.gateway and call.process ~= lease.worker then

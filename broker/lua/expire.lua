@@ -10,6 +10,8 @@ if not lease.state or lease.state == 'ended' then
 end
 if misrouted() then return with_lease('misrouted') end
 
+-- This call may have waited out an outage.
+if call.timeout_ms then hear(keys.shard, call.timeout_ms) end
 local away_until = back_at(keys.shard)
 local earliest = {at = math.huge}
 

@@ -11,6 +11,8 @@ hear(shard, call.timeout_ms)
 redis.call('ZADD', processes, now + call.timeout_ms, call.process)
 redis.call('HSET', fleet, call.process,
            string.format('{"seen_at":%d,%s', now, call.description:sub(2)))
+-- Redis may have forgotten writes meanwhile, which resume.lua needs to know.
+if call.reconnected then redis.call('HSET', shard, 'reconnected_at', now) end
 if call.model then redis.call('HSET', shard, 'model:' .. call.model, now) end
 -- Only a process that was present at its last heartbeat can be missed.
 redis.call(is_present(call.channel) and 'SADD' or 'SREM', present, call.process)

@@ -1,11 +1,30 @@
 #!lua flags=allow-oom
 -- Stores the layout if there is none yet, and answers with the one that is stored.
+-- With `raises`, counts that are above the stored ones replace them. None ever falls.
 -- Keys:     layout
--- Call:     Layout
+-- Call:     SyncLayout
 -- Outcomes: ok, with `layout`
 --@include call
 
-redis.call('HSETNX', KEYS[1], 'version', call.version)
-redis.call('HSETNX', KEYS[1], 'shards', call.shards)
-local stored = redis.call('HMGET', KEYS[1], 'version', 'shards')
-return answer('ok', {layout = {version = stored[1], shards = stored[2]}})
+local key, known = KEYS[1], call.layout
+
+local function stored(field)
+  return tonumber(redis.call('HGET', key, field)) or 0
+end
+
+redis.call('HSETNX', key, 'version', known.version)
+if stored('version') == known.version and (call.raises or stored('shards') == 0) then
+  if known.shards > stored('shards') then
+    redis.call('HSET', key, 'shards', known.shards)
+    if known.earlier_shards then redis.call('HSET', key, 'earlier_shards', known.earlier_shards) end
+  end
+  if (known.next_shards or 0) > math.max(stored('next_shards'), stored('shards')) then
+    redis.call('HSET', key, 'next_shards', known.next_shards)
+  elseif stored('next_shards') <= stored('shards') then
+    redis.call('HDEL', key, 'next_shards')
+  end
+end
+return answer('ok', {layout = {
+  version = stored('version'), shards = stored('shards'), next_shards = stored('next_shards'),
+  earlier_shards = redis.call('HGET', key, 'earlier_shards') or '',
+}})

@@ -3,11 +3,12 @@
 -- A generation detaches, which starts the grace. A term releases the session to its queue, unless
 -- it has now hung two workers in a row. A model that died is judged as its process would be.
 -- Call:     LetGo
--- Outcomes: ok, misrouted, or the fence's refusal
+-- Outcomes: ok, gap, misrouted, or the fence's refusal
 --@include call lease vacate finish judge
 
 local refused = refusal(lease, call.fence)
 if refused then return with_lease(refused) end
+if lacks(lease, call.fence, call.written) then return answer('gap') end
 if misrouted() then return with_lease('misrouted') end
 
 local function hung_last_time()

@@ -1,16 +1,20 @@
 #!lua
 -- Creates a lease, attached to the caller, and queues it for its model.
 -- Call:     Open. The session's id is the caller's own, which makes the call repeatable.
--- Outcomes: ok, model_not_found, queue_full, too_many, too_often (with `wait_ms`)
---@include call lease vacate window
+-- Outcomes: ok, model_not_found, queue_full, no_room, too_many, too_often (with `wait_ms`)
+--@include call lease vacate window writers memory
 
-if lease.state then return with_lease('ok') end
+-- The rest is for the calls that are already in.
+local MOST_OF_MEMORY = 0.9
+
+if lease.state then return repeated('ok') end
 if redis.call('HEXISTS', keys.shard, 'model:' .. route.model) == 0 then
   return answer('model_not_found')
 end
 if redis.call('ZCOUNT', keys.queue, 0, '+inf') >= call.queue_limit then
   return answer('queue_full')
 end
+if not has_room(0, MOST_OF_MEMORY) then return answer('no_room') end
 local first, last = '[' .. call.tenant .. '/', '(' .. call.tenant .. '0'
 if call.max_sessions and redis.call('ZLEXCOUNT', keys.tenancies, first, last) >= call.max_sessions
 then
@@ -31,6 +35,7 @@ save({
   close_timeout_ms = call.close_timeout_ms, max_length_ms = call.max_length_ms or false,
   client_seq = 0, commands_head = 0, commands_bytes = 0, commands_applied = 0,
   commands_checkpointed = 0, events_head = 0, events_bytes = 0, events_acked = 0,
+  command_writers = with_writer(nil, 1, call.owner),
 })
 hold(call.gateway)
 enqueue()

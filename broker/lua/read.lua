@@ -1,8 +1,9 @@
-#!lua flags=no-writes
+#!lua flags=allow-oom
 -- Reads the lease together with one page of a log, so that the two agree.
+-- It is no read-only script, so a replica with an older lease refuses it.
 -- Call:     Read
 -- Outcomes: ok (with a page if `after` is given, else the backlog of `log`), unknown_session
---@include call lease
+--@include call lease writers
 
 local PAGE_ENTRIES, PAGE_BYTES, STEP = 256, 256 * 1024, 16
 
@@ -26,6 +27,10 @@ local function page(log, after)
 end
 
 if not lease.state then return answer('unknown_session') end
+if lease.events_unseen and call.reader == lease.gateway_owner
+    and not is_rewritten(lease.event_writers, call.after, call.read_from) then
+  save({events_unseen = false})
+end
 if call.after then return with_lease('ok', page(keys[call.log], call.after)) end
 if call.log then
   local position = call.log == 'events' and lease.events_acked or lease.commands_applied

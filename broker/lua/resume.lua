@@ -2,22 +2,43 @@
 -- Attaches the caller's socket in place of any other, and rotates the token.
 -- An ended session is left as it is: the caller may still replay its events.
 -- Call:     Resume. It names the generation that it replaces, so a late repeat replaces nobody.
--- Outcomes: ok, unknown_session, invalid_token, journal_gap, cursor_ahead, fenced, misrouted
---@include call lease
+-- Outcomes: ok, unknown_session, invalid_token, journal_gap, fenced, misrouted; or, with
+--           `was_away`, cursor_ahead and cursor_unseen
+--@include call lease writers
+
+-- Longer than a grace can take to begin after Redis is back.
+local DOUBT_MS = 15000
+
+local function doubtful(outcome)
+  local marks = redis.call('HMGET', keys.shard, 'back_at', 'reconnected_at')
+  local away_at = math.max(marks[1] or 0, marks[2] or 0)
+  return with_lease(outcome, {was_away = now - away_at < lease.disconnect_grace_ms + DOUBT_MS})
+end
+
+-- No socket was sent the events from `events_unseen` on, so a client that has such numbers had
+-- them from a worker whose writes are lost. A gateway that records no writer keeps no such mark.
+local function has_unseen_numbers()
+  return lease.events_unseen and call.cursor >= tonumber(lease.events_unseen)
+      and writer_of(lease.command_writers, math.huge) == lease.gateway_owner
+end
 
 if not lease.state then return answer('unknown_session') end
 if lease.ended_at and now > lease.ended_at + lease.disconnect_grace_ms then
   return answer('unknown_session')
 end
 if lease.gateway_owner == call.owner then
-  return with_lease((lease.gateway or lease.state == 'ended') and 'ok' or 'fenced')
+  return repeated((lease.gateway or lease.state == 'ended') and 'ok' or 'fenced')
 end
 if call.token ~= lease.token and call.token ~= lease.previous_token then
   return answer('invalid_token')
 end
 if call.cursor < tonumber(lease.events_acked) then return answer('journal_gap') end
-if call.cursor > tonumber(lease.events_head) then return answer('cursor_ahead') end
-if lease.state == 'ended' then return with_lease('ok') end
+if has_unseen_numbers() then return doubtful('cursor_unseen') end
+if call.cursor > tonumber(lease.events_head) then return doubtful('cursor_ahead') end
+if lease.state == 'ended' then
+  save({events_unseen = false})
+  return with_lease('ok')
+end
 if call.generation ~= tonumber(lease.generation) then return answer('fenced') end
 if misrouted() then return with_lease('misrouted') end
 
@@ -27,7 +48,8 @@ unhold(lease.gateway)
 save({
   generation = lease.generation + 1, gateway = call.gateway, gateway_owner = call.owner,
   token = call.new_token, previous_token = call.token,
-  detached_at = false, active_at = now, activity = 'resume',
+  detached_at = false, active_at = now, activity = 'resume', events_unseen = false,
+  command_writers = with_writer(lease.command_writers, lease.commands_head + 1, call.owner),
 })
 hold(call.gateway)
 return with_lease('ok')

@@ -3,26 +3,19 @@
 -- Keys:     lease, cache
 -- Call:     Stow, and then the chunk itself
 -- Outcomes: ok, no_room, or the fence's refusal
---@include call fence
+--@include call fence memory
 
 -- A cache only saves time, so it must leave room for live calls.
 local MOST_OF_MEMORY = 0.75
 
 local lease_key, cache = unpack(KEYS)
 
-local function has_room()
-  local info = redis.pcall('INFO', 'memory')
-  if type(info) ~= 'string' then return true end
-  local used, limit = info:match('used_memory:(%d+)'), tonumber(info:match('maxmemory:(%d+)'))
-  return not limit or limit == 0 or used + #ARGV[2] < limit * MOST_OF_MEMORY
-end
-
 local stored = redis.call('HMGET', lease_key, 'state', 'term', 'worker', 'worker_owner')
 local refused = refusal({
   state = stored[1], term = stored[2], worker = stored[3], worker_owner = stored[4],
 }, call.fence)
 if refused then return answer(refused) end
-if not has_room() then return answer('no_room') end
+if not has_room(#ARGV[2], MOST_OF_MEMORY) then return answer('no_room') end
 
 if tonumber(redis.call('HGET', cache, 'term')) ~= call.fence.number then
   redis.call('UNLINK', cache)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from broker import Store, open_store
-from broker.keys import process_name
+from broker.keys import layout_key, process_name
 from broker.lease import Counter
 from stayline import Audio, Call, StaylineError, connect, events
 from stayline_cli.flags import flag, own_redis_flag, prefix_flag
@@ -112,10 +112,10 @@ def _fingerprint(audio: Audio) -> str:
 
 
 async def _remove_keys(store: Store, prefix: str) -> None:
-    cursor = 0
-    while True:
-        position, keys = await store.command("SCAN", cursor, "MATCH", f"{prefix}:*", "COUNT", 1000)
-        if keys:
-            await store.command("UNLINK", *keys)
-        if not (cursor := int(position)):
-            return
+    for shard in store.one_per_server:
+        cursor = None
+        while cursor != b"0":
+            scan = ("SCAN", int(cursor or 0), "MATCH", f"{prefix}:*", "COUNT", 1000)
+            cursor, keys = await store.command(*scan, beside=shard.shard)
+            await asyncio.gather(*(store.command("UNLINK", key.decode()) for key in keys))
+    await store.command("UNLINK", layout_key(prefix))

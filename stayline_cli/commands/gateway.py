@@ -133,7 +133,12 @@ def gateway(
     async def main() -> None:
         async with (
             server.store() as store,
-            join(store, flags.name, liveness_timeout=flags.liveness_timeout) as broker,
+            join(
+                store,
+                flags.name,
+                liveness_timeout=flags.liveness_timeout,
+                rewrite_window=flags.rewrite_window,
+            ) as broker,
             anyio.create_task_group() as tasks,
         ):
             service = Gateway(broker, settings, tasks, keys)

@@ -78,6 +78,7 @@ def worker(
                     stall_limit=step_timeout,
                     model=settings.model,
                     slots=slots,
+                    rewrite_window=flags.rewrite_window,
                 ) as broker,
                 anyio.create_task_group() as tasks,
             ):

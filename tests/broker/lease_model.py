@@ -17,6 +17,8 @@ class LeaseModel:
     commands: list[str] = field(default_factory=list)
     events: list[str] = field(default_factory=list)
     acked: int = 0
+    commits: int = 0
+    unseen: int | None = None
     operations: set[str] = field(default_factory=set)
     now: int = 0
     active_at: int = 0
@@ -46,21 +48,27 @@ class LeaseModel:
         if self.state != "queued":
             return "taken"
         self._take("term", owner)
-        self.operations, self.queued_at = set(), None
+        self.operations, self.queued_at, self.commits = set(), None, 0
+        self.unseen = self.unseen or len(self.events) + 1
         return "ok"
 
     def resume(self, owner, generation, token, new_token, cursor):
         if token not in self.tokens:
             return "invalid_token"
-        if not self.acked <= cursor <= len(self.events):
-            return "journal_gap" if cursor < self.acked else "cursor_ahead"
+        if cursor < self.acked:
+            return "journal_gap"
+        if self.unseen and cursor >= self.unseen:
+            return "cursor_unseen"
+        if cursor > len(self.events):
+            return "cursor_ahead"
         if self.reason:
+            self.unseen = None
             return "ok"
         if generation != self.counters["generation"]:
             return "fenced"
         self._take("generation", owner)
         self.tokens, self.newest_token = {token, new_token}, new_token
-        self.active_at, self.detached_at = self.now, None
+        self.active_at, self.detached_at, self.unseen = self.now, None, None
         return "ok"
 
     def touch(self):
@@ -84,6 +92,7 @@ class LeaseModel:
                 return "operation_active" if begins else "unknown_operation"
             self.operations ^= {name}
         self.events += entries
+        self.commits += 1
         if entries or operation:
             self.active_at = self.now
         return "ok"

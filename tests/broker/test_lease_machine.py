@@ -38,7 +38,6 @@ class LeaseMachine(RuleBasedStateMachine):
         self.store, self.run = store, run
         self.shard, self.id = store.shards[0], new_session_id(0)
         self.names = map(str, itertools.count())
-        self.commits = itertools.count(1)
         self.tokens = ["first"]
         self.fences = {"generation": [Fence("generation", 1, "g")], "term": [Fence("term", 0, "")]}
         self.model = LeaseModel({"first"}, {"generation": "g", "term": None}, newest_token="first")
@@ -108,6 +107,13 @@ class LeaseMachine(RuleBasedStateMachine):
         if call.new_token in self.model.tokens:
             self.tokens.append(call.new_token)
 
+    @rule(age=AGE)
+    def read_events(self, age):
+        owner = self.fence("generation", age).owner
+        self.control(messages.Read(session=self.id, log="events", after=0, reader=owner), "ok")
+        if owner == self.fence("generation", 0).owner:
+            self.model.unseen = None
+
     @rule(age=AGE, forged=st.booleans())
     def touch(self, age, forged):
         fence = self.fence("generation", age)
@@ -143,7 +149,7 @@ class LeaseMachine(RuleBasedStateMachine):
             reader=gateway,
             first=len(model.events) + 1,
             entries=[next(self.names) for _ in range(count)],
-            number=next(self.commits),
+            number=model.commits + 1,
             applied=len(model.commands),
             progress="",
             operations=operation and [messages.Operation(id=operation[0], begin=operation[1])],

@@ -55,12 +55,12 @@ async def admin(node, path):
         return response.status, (await response.text()).strip()
 
 
-async def metric(node, name):
-    """The sum over its labels."""
+async def metric(node, name, **labels):
+    """The sum over its other labels. One that has these labels appears only with its first use."""
     families = text_string_to_metric_families((await admin(node, "/metrics"))[1])
-    values = [s.value for family in families for s in family.samples if s.name == name]
-    assert values, f"There is no {name}"
-    return sum(values)
+    samples = [sample for family in families for sample in family.samples if sample.name == name]
+    assert samples or labels, f"There is no {name}"
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 async def until_admin(node, path, answer):

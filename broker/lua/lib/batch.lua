@@ -3,7 +3,7 @@
 local copies_by_feed = {}
 
 local function copy_to(feed, write, bytes)
-  local copy = {session = write.session, writer = write.writer}
+  local copy = {session = write.session, writer = write.writer, owner = write.fence.owner}
   if bytes <= LARGEST_COPY then copy.first, copy.entries = write.first, write.entries end
   copies_by_feed[feed] = copies_by_feed[feed] or {}
   table.insert(copies_by_feed[feed], copy)

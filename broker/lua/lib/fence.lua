@@ -14,3 +14,9 @@ local function refusal(lease, fence)
     return 'fenced'
   end
 end
+
+-- Whether Redis has forgotten writes of a holder that is about to leave.
+local function lacks(lease, fence, written)
+  local stored = fence.counter == 'term' and lease.commits or lease.commands_head
+  return written and written > tonumber(stored)
+end

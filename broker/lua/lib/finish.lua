@@ -1,4 +1,4 @@
---@include log
+--@include log writers
 
 -- However short the grace, a busy holder must still find the end, or it takes the session for lost.
 local LEAST_KEPT_MS = 5000
@@ -40,6 +40,7 @@ local function finish(event_type, reason, retryable)
     ended_at = now, reason = reason, generation = lease.generation + 1, term = lease.term + 1,
     gateway = false, worker = false, operations = false, progress = false,
     events_head = events_head, events_bytes = events_bytes,
+    event_writers = with_writer(lease.event_writers, head + 1, 'end'),
   })
   redis.call('ZREM', keys.deadlines, session)
   redis.call('ZREM', keys.queue, session)

@@ -46,6 +46,12 @@ local function save(changes)
   if #unset > 0 then redis.call('HDEL', keys.lease, unpack(unset)) end
 end
 
+-- Answers a call that had landed before. WAIT covers the first try only if this one writes too.
+local function repeated(outcome)
+  save({})
+  return with_lease(outcome)
+end
+
 -- A score in `deadlines` says when to look, and may be early: expire.lua works out the truth.
 -- So a touch, which only ever moves a deadline away, need not write there.
 local function look_by(time)

@@ -1,0 +1,157 @@
+"""What a Redis URL says: where to connect, and as whom."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from redis import exceptions
+from redis.asyncio.connection import AbstractConnection, Connection, SSLConnection, parse_url
+from redis.credentials import CredentialProvider
+
+from stayline import StaylineError
+
+Address = tuple[str, int]
+Kind = Literal["single", "sentinel", "cluster"]
+
+_KINDS: dict[str, tuple[Kind, int]] = {
+    "": ("single", 6379),
+    "sentinel": ("sentinel", 26379),
+    "cluster": ("cluster", 6379),
+}
+_HOSTS = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#@]+)")
+_FORMS = (
+    "A Redis URL looks like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], "
+    "redis+sentinel://HOST:PORT,HOST:PORT/NAME, redis+cluster://HOST:PORT or unix:///PATH, "
+    "with rediss for TLS and special characters percent-encoded"
+)
+
+
+class PasswordFile(CredentialProvider):
+    """Read for each new connection, so that a password can change under a running process."""
+
+    def __init__(self, user: str | None, path: str) -> None:
+        self._user = user
+        self._path = Path(path)
+        try:
+            self.get_credentials()
+        except exceptions.AuthenticationError as error:
+            raise StaylineError("invalid_url", str(error)) from None
+
+    def get_credentials(self) -> tuple[str] | tuple[str, str]:
+        try:
+            password = self._path.read_text("utf-8").rstrip("\r\n")
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
+        except ValueError:
+            raise self._unusable("It is not UTF-8 text") from None
+        if not password:
+            raise self._unusable("It is empty")
+        return (password,) if self._user is None else (self._user, password)
+
+    async def get_credentials_async(self) -> tuple[str] | tuple[str, str]:
+        return self.get_credentials()
+
+    def _unusable(self, cause: str | None) -> Exception:
+        return exceptions.AuthenticationError(f"Cannot use the password file {self._path}: {cause}")
+
+
+class Endpoint:
+    """Its text form holds no password."""
+
+    def __init__(self, url: str) -> None:
+        self.seeds: list[Address] = []
+        """The sentinels, or some nodes of the cluster."""
+        self.service = ""
+        """The sentinels' name for the primary."""
+        try:
+            parts, hosts = _split(url)
+            if "@" in parts.fragment + parts.query or (parts.netloc and "@" in parts.path):
+                raise _invalid("Percent-encode the '/', '?' or '#' in the Redis URL's password")
+            self._options = self._parse(url, parts, hosts)
+            self._class = self._options.pop("connection_class", Connection)
+            self._sentinel_login = self._take_login("sentinel_") if self.service else {}
+            self._options |= self._take_login("")
+            self._take_ca_file()
+            self.connection()
+        except (ValueError, TypeError, KeyError, exceptions.RedisError):
+            # The parser's own message may quote a piece of the password.
+            raise _invalid(_FORMS) from None
+        self._text = f"{parts.scheme}://{hosts}{parts.path}"
+
+    def _parse(self, url: str, parts: SplitResult, hosts: str) -> dict[str, Any]:
+        scheme, _, kind = parts.scheme.partition("+")
+        self.kind, usual_port = _KINDS[kind]
+        if self.kind == "single":
+            return dict(parse_url(url))
+        for seed in (urlsplit(f"//{host}") for host in hosts.split(",")):
+            if not seed.hostname or scheme == "unix":
+                raise ValueError
+            self.seeds.append((seed.hostname, seed.port or usual_port))
+        path = parts.path
+        if self.kind == "sentinel":
+            name, _, path = path.removeprefix("/").partition("/")
+            if not name:
+                raise _invalid("A Sentinel URL ends with the primary's name: ...HOST:PORT/NAME")
+            self.service = unquote(name)
+        options = dict(parse_url(parts._replace(scheme=scheme, path=path).geturl()))
+        del options["host"]
+        if self.kind == "cluster" and options.pop("db", 0):
+            raise _invalid("A Redis Cluster has only database 0")
+        return options
+
+    def _take_login(self, prefix: str) -> dict[str, Any]:
+        user, password, file = (
+            self._options.pop(prefix + name, None)
+            for name in ("username", "password", "password_file")
+        )
+        if file is None:
+            return {"username": user, "password": password}
+        if password is not None:
+            raise _invalid(f"The Redis URL has both a password and a {prefix}password_file")
+        return {"credential_provider": PasswordFile(user, file)}
+
+    def _take_ca_file(self) -> None:
+        if (file := self._options.pop("ca_file", None)) is None:
+            return
+        if self._class is not SSLConnection:
+            raise _invalid("ca_file needs TLS: start the Redis URL with rediss")
+        self._options["ssl_ca_certs"] = file
+        try:
+            SSLConnection(ssl_ca_certs=file).ssl_context.get()
+        except OSError as error:
+            raise _invalid(f"Cannot use the CA file {file}: {error.strerror}") from None
+
+    def connection(self, address: Address | None = None) -> AbstractConnection:
+        # One protocol gives one shape of reply. Links keep their own time.
+        fixed: dict[str, Any] = {"protocol": 2, "socket_timeout": None, "decode_responses": False}
+        if address is not None:
+            fixed["host"], fixed["port"] = address
+        connection: AbstractConnection = self._class(**self._options | fixed)
+        return connection
+
+    def for_sentinels(self, timeout: float) -> dict[str, Any]:
+        """The settings of redis-py's client for them. They have a login of their own."""
+        tls = {name: value for name, value in self._options.items() if name.startswith("ssl_")}
+        return {
+            **self._sentinel_login,
+            **tls,
+            "ssl": self._class is SSLConnection,
+            "protocol": 2,
+            "socket_timeout": timeout,
+            "socket_connect_timeout": timeout,
+        }
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def _split(url: str) -> tuple[SplitResult, str]:
+    """The URL with one name in place of its hosts, and those. A list would not parse."""
+    if (found := _HOSTS.match(url)) is None:
+        return urlsplit(url), ""
+    return urlsplit(f"{url[: found.start(1)]}hosts{url[found.end(1) :]}"), found[1]
+
+
+def _invalid(message: str) -> StaylineError:
+    return StaylineError("invalid_url", message)

@@ -1,0 +1,196 @@
+"""TLS, users and passwords, and a managed Redis that allows little."""
+
+import re
+from pathlib import Path
+
+import pytest
+from structlog.testing import capture_logs
+
+from bench.callers import all_hear_more, calling
+from broker import client_secrets, growing, open_store
+from stayline import StaylineError
+from stayline_cli.local.redis import free_port
+from tests.support.command import run, stayline
+from tests.support.fleets import echo_fleet
+from tests.support.proxy import proxied
+from tests.support.site import open_site
+from tests.support.waiting import until
+from tests.support.wire import DELTA
+from workers.adapters.echo import Echo
+
+MANUAL = (Path(__file__).parents[2] / "docs/redis-servers.md").read_text()
+NEEDED, USEFUL = (rule.split() for rule in re.findall(r"```text\n(.*?)```", MANUAL, re.S)[:2])
+
+
+@pytest.fixture
+def password_file(tmp_path):
+    (file := tmp_path / "password").write_text("s3cr/t @\n")
+    return file
+
+
+async def add_user(server, *rules):
+    await server.call("ACL", "SETUSER", "calls", "on", ">s3cr/t @", *rules)
+
+
+def as_user(url, password_file):
+    return f"{url.replace('://', '://calls@')}?password_file={password_file}"
+
+
+async def everything(url):
+    """Calls that move both ways and end, with an operator beside them."""
+    async with (
+        echo_fleet(url) as fleet,
+        calling(fleet.urls, 4) as callers,
+        open_store(url) as store,
+    ):
+        assert len([lease async for lease in store.sessions()]) == 4
+        await growing.grow(store, len(store.shards) + 1, 30, lambda names: None)
+        await client_secrets.mint(store, "acme", "{}", lifetime=1, per_minute=1)
+        drained = await stayline("workers", "drain", "worker-1", "--redis", url)
+        assert drained.status == 0, drained
+        await fleet.nodes[0].process.kill()
+        await all_hear_more(callers)
+
+
+async def denied(server):
+    return {
+        dict(zip(e[::2], e[1::2], strict=True))["object"] for e in await server.call("ACL", "LOG")
+    }
+
+
+async def test_the_least_permissions_are_enough(redises, password_file):
+    """So CONFIG, CLIENT, INFO and WAIT are denied."""
+    primary, _ = await redises.pair()
+    await add_user(primary, *NEEDED)
+    await everything(as_user(primary.url, password_file))
+    useful = {rule.removeprefix("+") for rule in USEFUL}
+    assert await denied(primary) <= useful | {"client|setinfo"}
+
+
+async def test_a_wait_that_is_denied_is_reported_and_done_without(redises, password_file):
+    primary, _ = await redises.pair()
+    await add_user(primary, *NEEDED, *USEFUL, "-wait")
+    with capture_logs() as logs:
+        assert await echoes(as_user(primary.url, password_file))
+    assert "cannot wait for a replica" in [line["event"] for line in logs]
+    assert await denied(primary) - {"client|setinfo"} == {"wait"}
+
+
+def test_the_manual_lists_each_command_of_each_script():
+    scripts = (Path(__file__).parents[2] / "broker/lua").rglob("*.lua")
+    calls = (re.findall(r"redis\.call\('(\w+)'", script.read_text()) for script in scripts)
+    assert {f"+{name.lower()}" for names in calls for name in names} <= set(NEEDED)
+
+
+async def test_a_cluster_with_a_user(redises, password_file):
+    cluster = await redises.cluster()
+    for node in cluster.primaries:
+        await add_user(node, *NEEDED, *USEFUL)
+    await everything(as_user(cluster.url, password_file))
+    for node in cluster.primaries:
+        assert await denied(node) <= {"client|setinfo"}
+    elsewhere = [node for node in cluster.primaries if not await node.call("KEYS", "*:layout")]
+    assert "use redis+cluster://" in await refusal(elsewhere[0].url)
+
+
+@pytest.fixture
+async def tls(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    made = await run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=redis"),
+        *("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate),
+    )
+    assert made.status == 0, made
+    files = ["--tls-key-file", key, "--tls-cert-file", certificate, "--tls-ca-cert-file"]
+    return certificate, [*files, certificate, "--tls-auth-clients", "no"]
+
+
+async def refusal(url):
+    with pytest.raises(StaylineError) as raised:
+        async with open_store(url):
+            pass
+    assert "s3cr" not in raised.value.message
+    return raised.value.message
+
+
+async def echoes(url):
+    async with open_store(url) as store, open_site(url, store) as site:
+        wire = await site.open(await site.serving(Echo()))
+        await wire.append(b"aa")
+        await wire.until(DELTA)
+        return wire.audio == b"aa"
+
+
+async def test_tls_to_a_server_and_through_a_sentinel(redises, tls, password_file):
+    (certificate, settings), port, sentinel_port = tls, free_port(), free_port()
+    server = await redises.server("--tls-port", port, *settings)
+    await add_user(server, *NEEDED, *USEFUL)
+    login = f"ca_file={certificate}&password_file={password_file}"
+    assert await echoes(f"rediss://calls@127.0.0.1:{port}?{login}")
+    assert "CERTIFICATE_VERIFY_FAILED" in await refusal(f"rediss://127.0.0.1:{port}")
+
+    server.port = port
+    more = ["--tls-port", sentinel_port, "--tls-replication", "yes", "--requirepass", "s3cr/t @"]
+    await redises.sentinel(server, *settings, *more)
+    url = f"rediss+sentinel://calls@127.0.0.1:{free_port()},127.0.0.1:{sentinel_port}/calls?{login}"
+    assert "No master found for 'calls'" in await refusal(url)
+    assert await echoes(f"{url}&sentinel_password_file={password_file}")
+
+
+async def test_tls_to_a_cluster(redises, tls):
+    (certificate, settings), port = tls, free_port()
+    clustered = ["--cluster-enabled", "yes", "--cluster-port", free_port(), "--tls-cluster", "yes"]
+    node = await redises.server("--tls-port", port, *settings, *clustered)
+    await node.call("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+
+    async def is_up():
+        return (await node.info("CLUSTER", "INFO"))["cluster_state"] == "ok"
+
+    await until(is_up)
+    assert await echoes(f"rediss+cluster://127.0.0.1:{port}?ca_file={certificate}")
+
+
+async def test_a_password_can_change_under_a_running_process(redises, password_file):
+    server = await redises.server()
+    await add_user(server, *NEEDED)
+    async with open_store(as_user(server.url, password_file)) as store:
+        password_file.write_text("another")
+        await server.call("ACL", "SETUSER", "calls", "resetpass", ">another")
+        assert await server.call("CLIENT", "KILL", "USER", "calls")
+        assert await store.models() == []
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("redis+sentinel://:s3cr@127.0.0.1:1", "ends with the primary's name"),
+        ("redis+sentinel://:s3cr@127.0.0.1:1,/calls", "looks like"),
+        ("redis+cluster://:s3cr@127.0.0.1:1/3", "only database 0"),
+        ("redis+ring://:s3cr@127.0.0.1:1", "looks like"),
+        ("redis://:s3cr@127.0.0.1:1?password_file=/dev/null", "both a password and"),
+        ("redis://127.0.0.1:1?password_file=/dev/null", "/dev/null: It is empty"),
+        ("redis://127.0.0.1:1?password_file=/no/such", "/no/such: No such file"),
+        ("redis://127.0.0.1:1?ca_file=/dev/null", "needs TLS"),
+        ("rediss://127.0.0.1:1?ca_file=/no/such", "CA file /no/such: No such file"),
+    ],
+)
+async def test_a_bad_url_names_its_fault(url, cause):
+    assert cause in await refusal(url)
+
+
+async def test_a_primary_that_turns_readonly_is_left_for_its_successor(redises):
+    """A managed Redis moves its name. The old primary keeps its connections, as a replica."""
+    primary, replica = await redises.pair()
+    async with (
+        proxied(primary.url) as name,
+        echo_fleet(name.url) as fleet,
+        calling(fleet.urls, 10) as callers,
+    ):
+        await replica.call("REPLICAOF", "NO", "ONE")
+        await all_hear_more(callers)
+        await primary.call("REPLICAOF", "127.0.0.1", free_port())
+        await fleet.until_ready((503, "redis_unavailable"))
+        name.aim_at(replica.url)
+        await fleet.until_ready()
+        await all_hear_more(callers, 100)
+        await fleet.check_nobody_moved(callers)

@@ -1,0 +1,108 @@
+"""Calls outlive Redis's own failures, on the same socket and worker, byte for byte."""
+
+import signal
+
+from bench.callers import all_hear_more, calling
+from broker import open_store
+from tests.support.fleets import echo_fleet
+from tests.support.waiting import outlast, until
+
+A_SECOND = 50
+UNREADY = (503, "redis_unavailable")
+
+
+async def rewrites(fleet):
+    return await fleet.total("stayline_lost_tails_total", outcome="rewritten")
+
+
+async def test_a_freeze_of_ten_seconds(redises):
+    server = await redises.server()
+    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50) as callers:
+        server.freeze()
+        ten_seconds_on = len(callers[0].sent) + 10 * A_SECOND * 960
+        await fleet.until_ready(UNREADY)
+        await until(lambda: len(callers[0].sent) > ten_seconds_on)
+        server.thaw()
+        await fleet.until_ready()
+        await all_hear_more(callers, 11 * A_SECOND)
+        await fleet.check_nobody_moved(callers)
+
+
+async def test_a_restart_with_the_append_only_file(redises):
+    server = await redises.server("--appendonly", "yes")
+    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50) as callers:
+        await all_hear_more(callers, A_SECOND)
+        (file,) = server.folder.glob("*/*.incr.aof")
+        synced = file.stat().st_size
+        await all_hear_more(callers, A_SECOND)
+        await server.process.kill()
+        # A killed process loses nothing that it wrote, but a machine that loses power does.
+        with file.open("r+b") as opened:
+            opened.truncate(synced)
+        await fleet.until_ready(UNREADY)
+        await server.start()
+        await all_hear_more(callers, 3 * A_SECOND)
+        await fleet.check_nobody_moved(callers)
+        assert await rewrites(fleet) >= 100
+
+
+async def test_a_sentinel_failover_that_loses_the_last_second(redises):
+    primary, replica, sentinels, url = await redises.sentinels()
+    async with echo_fleet(url) as fleet, calling(fleet.urls, 50) as callers:
+        await sentinels[0].process.kill()
+        await replica.until_in_step_with(primary)
+        await replica.fall_behind(primary)
+        await all_hear_more(callers, A_SECOND)
+        await primary.process.kill()
+        await all_hear_more(callers, 5 * A_SECOND)
+        await fleet.check_nobody_moved(callers)
+        assert await rewrites(fleet) >= 100
+
+
+async def test_a_sentinel_failover_that_leaves_the_old_primary_up(redises):
+    primary, replica, sentinels, url = await redises.sentinels()
+    # So it goes on taking writes, and never hears that it has been replaced.
+    await primary.call("ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client|kill")
+    async with echo_fleet(url) as fleet, calling(fleet.urls, 50) as callers:
+        await sentinels[0].call("SENTINEL", "FAILOVER", "calls")
+
+        async def all_have_left():
+            clients = await primary.call("CLIENT", "LIST")
+            return "cmd=xread" not in clients and "cmd=eval" not in clients
+
+        await until(all_have_left)
+        await all_hear_more(callers, 3 * A_SECOND)
+        await fleet.check_nobody_moved(callers)
+        assert [(await server.call("ROLE"))[0] for server in (primary, replica)] == ["master"] * 2
+
+
+async def test_a_cluster_failover_and_a_resharding(redises):
+    cluster = await redises.cluster(replicas=1)
+    first, second, third = cluster.primaries
+    async with (
+        echo_fleet(cluster.url) as fleet,
+        open_store(cluster.url) as store,
+        calling(fleet.urls, 50) as callers,
+    ):
+        homes = {shard: cluster.node_at(store.primary_of(shard)) for shard in store.shards}
+        busy = {store.shard(caller.call.session.id) for caller in callers}
+        assert {homes[shard] for shard in busy} == {first, second, third}
+
+        moving = [shard for shard in busy if homes[shard] is second]
+        for shard in moving:
+            # The first stalls for longer than a process may be silent.
+            stall = (lambda: outlast(store, 4)) if shard is moving[0] else None
+            await cluster.move_slot(store.topology.slot(shard.shard), second, third, stall)
+        await all_hear_more(callers, 5 * A_SECOND)
+        assert await second.call("KEYS", "*:session:*") == []
+
+        (replica,) = cluster.replicas
+        await replica.until_in_step_with(first)
+        await replica.fall_behind(first)
+        await all_hear_more(callers, A_SECOND)
+        first.process.signal(signal.SIGKILL)
+        await all_hear_more(callers, 5 * A_SECOND)
+        await fleet.check_nobody_moved(callers)
+        assert await rewrites(fleet) > 0
+        async with calling(fleet.urls, 10):
+            pass

@@ -1,0 +1,145 @@
+"""Shards are added under live calls, and what earlier releases stored still opens."""
+
+import base64
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from bench.callers import all_hear_more, calling
+from broker import Quota, growing, join, messages
+from broker.keys import shard_of
+from stayline import StaylineError
+from tests.support.command import stayline
+from tests.support.fleets import echo_fleet
+from tests.support.waiting import redis_time, until
+from tests.support.wire import DELTA
+from workers.adapters.echo import Echo
+from workers.adapters.parrot import Parrot
+
+STORED = json.loads((Path(__file__).parent / "layout-1.json").read_text())
+
+
+def shards_of(callers):
+    return {shard_of(caller.call.session.id) for caller in callers}
+
+
+async def test_shards_are_added_with_no_restart(redis):
+    async with echo_fleet(redis.url) as fleet, calling(fleet.urls, 5) as earlier:
+        refused = await stayline("gateway", "--admin-port=0", "--shards=4", "--redis", redis.url)
+        assert "stayline layout grow 4" in refused.failure()
+        grown = await stayline("layout", "grow", "4", "--redis", redis.url)
+        assert grown.status == 0, grown
+        # It has the flag that the fleet was deployed with.
+        late = await fleet.stack.gateway("--shards=1")
+        async with calling([fleet.urls[0], late.url], 20) as later:
+            assert (shards_of(earlier), len(shards_of(later)) > 1) == ({0}, True)
+            await fleet.nodes[0].process.kill()
+            await all_hear_more(earlier + later)
+            shown = await stayline("layout", "show", "--json", "--redis", redis.url)
+            assert sum(shard["sessions"] for shard in json.loads(shown.out)["shards"]) == 25
+    shrunk = await stayline("layout", "grow", "2", "--redis", redis.url)
+    assert "none can be removed" in shrunk.failure()
+
+
+async def test_no_session_goes_to_a_shard_that_some_process_does_not_serve(store):
+    shard, older = store.shards[0], {"name": "old", "role": "gateway", "version": "0", "state": ""}
+    await store.command("HSET", shard.fleet, "old@1", json.dumps(older))
+    await store.command("ZADD", shard.processes, 2**50, "old@1")
+    with pytest.raises(StaylineError, match="do not serve 2 shards: old"):
+        await growing.grow(store, 2, 0.1, print)
+    assert (store.layout.shards, store.layout.next_shards) == (1, 2)
+
+
+async def test_a_quota_counts_the_sessions_from_before(site, store):
+    await site.worker(Parrot())
+    async with join(store, "gateway") as broker:
+
+        async def open():
+            attachment = await broker.open("test", tenant="acme", quota=Quota(max_sessions=2))
+            site.session_ids.add(attachment.session_id)
+            return shard_of(attachment.session_id)
+
+        first = await open()
+        await growing.grow(store, 5, 30, print)
+        assert await open() != first
+        with pytest.raises(StaylineError, match="concurrency_limit_exceeded"):
+            await open()
+
+
+async def test_a_running_process_stops_at_a_layout_that_it_does_not_know(stack, store):
+    gateway = await stack.gateway()
+    await store.command("HSET", "stayline:layout", "version", 2)
+    assert await gateway.process.wait() == 1
+    assert "this release knows only layout 1" in gateway.process.lines[-1]
+
+
+async def test_fields_of_a_later_release_are_passed_over(site, store):
+    wire = await site.open(url := await site.serving(Echo()))
+    shard, id = store.shards[0], wire.session_id
+    await wire.append(b"aa")
+    await wire.until(DELTA)
+    await store.command("HSET", "stayline:layout", "novelty", "x")
+    await store.command("HSET", shard.lease(id), "novelty", "x")
+    turn = json.loads(await store.command("HGET", shard.checkpoint(id), "turn")) | {"novelty": 1}
+    await store.command("HSET", shard.checkpoint(id), "novelty", "x", "turn", json.dumps(turn))
+    lease = await store.lease(id)
+    copies = msgspec.msgpack.encode([{"session": id, "novelty": [1]}])
+    await store.command("XADD", shard.feed(lease.gateway), "0-*", "copies", copies)
+    await store.call(messages.LetGo(session=id, fence=lease.fence("term")))
+    resumed = await site.resume(url, wire)
+    await resumed.append(b"bb")
+    await resumed.until(DELTA)
+    assert resumed.audio == b"bb"
+
+
+async def load(store):
+    """As if its writers had all been killed a moment ago."""
+    since = round(await redis_time(store) * 1000) - STORED["stored_at"]
+    await store.command("FLUSHALL")
+    for key, (kind, value) in STORED["keys"].items():
+        if kind == "stream":
+            for id, fields in value:
+                await store.command("XADD", key, id, *(x for pair in fields.items() for x in pair))
+        elif kind == "zset":
+            for member, score in value:
+                await store.command("ZADD", key, score and score + since, member)
+        else:
+            for field, text in value.items():
+                await store.command(
+                    "HSET", key, field, int(text) + since if is_time(field) else text
+                )
+
+
+def is_time(field):
+    return field.endswith("_at")
+
+
+async def test_calls_stored_in_layout_1_go_on(site, store):
+    await load(store)
+    await site.worker(Echo(), model="echo")
+    await site.worker(Parrot(), model="parrot")
+    url = (await site.gateway()).url
+    echo, parrot = (SimpleNamespace(**STORED["clients"][name]) for name in ("echo", "parrot"))
+
+    wire = await site.resume(url, echo)
+    assert (await wire.until("session.resumed"))["last_received_client_event_seq"] == echo.inputs
+    await wire.append(b"next", client_event_seq=echo.inputs + 1)
+    await wire.commit(client_event_seq=echo.inputs + 2)
+    done = (await wire.until("response.done"))["response"]
+    assert (done["id"], done["status"]) == (echo.response_id, "completed")
+    assert wire.audio == base64.b64decode(echo.unheard) + b"next"
+
+    wire = await site.ga(
+        url,
+        session_id=parrot.session_id,
+        resume_token=parrot.token,
+        last_received_server_event_seq=parrot.cursor,
+    )
+    assert wire.seen[0]["session"]["instructions"] == "Be brief."
+    await wire.send("response.create")
+    await wire.until("response.done")
+    assert wire.text == "Remember me."
+    await until(lambda: store.command("EXISTS", "stayline:layout"))

@@ -1,0 +1,70 @@
+"""A Redis that evicts, is full, or is gone for good."""
+
+import asyncio
+import signal
+
+import pytest
+
+from bench.callers import all_hear_more, calling
+from stayline import StaylineError, connect
+from stayline_cli.local.stack import local_stack
+from tests.support.waiting import lease_where
+from tests.support.wire import DELTA
+from workers.adapters.echo import Echo
+
+
+async def test_an_eviction_policy_is_a_warning_at_start(stack, store):
+    quiet = await stack.gateway()
+    await store.command("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")
+    warned = await stack.gateway()
+    assert "allkeys-lru" in await warned.process.line_with("noeviction")
+    assert not [line for line in quiet.process.lines if "noeviction" in line]
+
+
+async def test_new_sessions_are_refused_before_live_ones_suffer(site):
+    wire = await site.open(url := await site.serving(Echo()))
+    await site.store.command("SETRANGE", "ballast", 60 * 2**20, "x")
+    info = (await site.store.command("INFO", "memory")).decode()
+    used = int(info.partition("used_memory:")[2].split()[0])
+    await site.store.command("CONFIG", "SET", "maxmemory", int(used / 0.95))
+    error = await (await site.ask(url)).error()
+    assert (error["code"], error["retryable"]) == ("resource_exhausted", True)
+    await wire.append(b"aa")
+    await wire.until(DELTA)
+
+    await site.store.command("CONFIG", "SET", "maxmemory", 1)
+    await wire.append(b"bb")
+    await site.store.end(wire.session_id, "operator_close")
+    assert (await wire.until("session.closed"))["reason"] == "operator_close"
+    await lease_where(site.store, wire.session_id, state="ended")
+
+
+async def test_calls_wait_out_a_full_redis(redises):
+    server = await redises.server()
+    async with local_stack(server.url) as stack:
+        gateway, _ = await asyncio.gather(stack.gateway(), stack.worker("echo"))
+        async with calling([gateway.url], 2) as callers:
+            await server.call("CONFIG", "SET", "maxmemory", 1)
+            await gateway.process.line_with("Redis is out of memory")
+            await server.call("CONFIG", "SET", "maxmemory", 0)
+            await all_hear_more(callers)
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=str)
+async def test_a_process_that_is_told_to_stop_without_redis_does(redises, fault):
+    server = await redises.server()
+    async with local_stack(server.url) as stack:
+        patience = "--drain-timeout=1"
+        nodes = await asyncio.gather(stack.gateway(patience), stack.worker("echo", patience))
+        with pytest.raises(StaylineError, match="Could not resume"):  # noqa: PT012
+            async with connect(nodes[0].url, model="echo", resume_timeout=0.1) as call:
+                await call.append_audio(b"aa")
+                await call.flush()
+                server.process.signal(fault)
+                await call.append_audio(b"bb")
+                for node in nodes:
+                    node.process.signal(signal.SIGTERM)
+                # What the manual says to allow before SIGKILL.
+                async with asyncio.timeout(1 + 10):
+                    assert [await node.process.wait() for node in nodes] == [0, 0]
+                await call.flush()

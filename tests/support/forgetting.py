@@ -1,0 +1,43 @@
+"""A Redis that forgets its newest writes on demand, as in a failover to a late replica."""
+
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from broker import open_store
+from tests.support.proxy import proxied
+from tests.support.redises import many_redises
+from tests.support.site import open_site
+
+
+class Forgetful:
+    """Each node gets a way of its own to it, so that one can be kept from the new primary."""
+
+    def __init__(self, primary, replica, resources):
+        self.primary, self.replica = primary, replica
+        self._resources = resources
+        self._ways = []
+
+    async def way(self):
+        self._ways.append(await self._resources.enter_async_context(proxied(self.primary.url)))
+        return self._ways[-1]
+
+    async def remember_this_much(self):
+        await self.replica.until_in_step_with(self.primary)
+        await self.replica.call("REPLICAOF", "NO", "ONE")
+
+    async def forget(self, *, gone=()):
+        """Those that are `gone` do not reach the new primary until they are let."""
+        for way in self._ways:
+            way.refusing = way in gone
+            way.aim_at(self.replica.url)
+            way.cut()
+        self.primary = self.replica
+
+
+@asynccontextmanager
+async def forgetful_site():
+    async with many_redises() as redises, AsyncExitStack() as resources:
+        redis = Forgetful(*await redises.pair(), resources)
+        url = (await redis.way()).url
+        async with open_store(url) as store, open_site(url, store) as site:
+            site.redis = redis
+            yield site
