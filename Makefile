@@ -3,7 +3,7 @@ BIN := .venv/bin
 # More than two cores' worth, since many tests wait for real time to pass.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal
 
-.PHONY: demo voice test test-all lint bench redis
+.PHONY: demo voice test test-all lint bench chaos redis
 
 # A call that survives a killed gateway and a killed worker. It needs no model.
 demo: .venv/dev redis
@@ -25,6 +25,10 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A thousand faults under live calls, and a check of what the callers saw. About ten minutes.
+chaos: .venv/dev redis
+	$(BIN)/python -m tests.chaos
 
 bench: .venv/dev-voice redis
 	$(BIN)/python -m bench.silence

@@ -1,0 +1,200 @@
+"""A client of `echo` that numbers its input, resumes, and records every frame."""
+
+import asyncio
+import base64
+import json
+import random
+from contextlib import suppress
+from functools import partial
+
+import aiohttp
+
+from tests.support.wire import SAME_FORMATS
+
+FRAME_SECONDS = 0.04
+POISON = base64.b64encode(b"from a replaced socket").decode()
+
+_LINK_TIMEOUT = 1.0
+_ANSWER_TIMEOUT = 15
+_ENDS = ("session.closed", "session.expired", "session.resync_required")
+_LOST_SOCKET = (aiohttp.ClientError, OSError, TimeoutError)
+
+
+def append(audio):
+    return {"type": "input_audio_buffer.append", "audio": audio}
+
+
+class Caller:
+    def __init__(self, world, name):
+        self.gateway = None
+        """Where its socket is, once it has been greeted."""
+        self._world = world
+        self._name = name
+        self._note = partial(world.history.note, call=name)
+        self._chance = random.Random(f"{world.seed} {name}")
+        self._inputs = []
+        self._socket = self._token = self._session_id = self._reading = None
+        self._sockets = self._sent = self._answers = 0
+        self._cursor = self._cursor_here = self._acked = 0
+        self._unsent = asyncio.Event()
+        self._answered = asyncio.Event()
+        self._abandoned = []
+        self._over = False
+
+    async def run(self):
+        async with asyncio.TaskGroup() as tasks:
+            speaking = tasks.create_task(self._speak())
+            try:
+                while not self._over:
+                    await self._use_a_socket()
+                    await asyncio.sleep(0.05)
+            finally:
+                speaking.cancel()
+                for socket in (self._socket, *self._abandoned):
+                    _abort(socket)
+
+    def drop(self):
+        """Lose the socket without a word."""
+        self._note("left", socket=self._sockets)
+        _abort(self._socket)
+        self.gateway = None
+        self._reading.cancel()
+
+    def wander(self):
+        """Resume elsewhere, leave the socket open, and later send on it what must not count."""
+        self._note("left", socket=self._sockets)
+        self._abandoned.append(self._socket)
+        self._socket = self.gateway = None
+        self._reading.cancel()
+
+    async def _speak(self):
+        for turn in range(self._chance.randint(1, 3)):
+            for _ in range(self._chance.randint(10, 120)):
+                await asyncio.sleep(FRAME_SECONDS)
+                words = f"{self._name} {len(self._inputs)}".ljust(32).encode()
+                self._add(append(base64.b64encode(words).decode()))
+            self._add({"type": "input_audio_buffer.commit"})
+            while self._answers <= turn:
+                self._answered.clear()
+                await self._answered.wait()
+        self._add({"type": "session.close"})
+
+    def _add(self, event):
+        self._inputs.append(event := event | {"client_event_seq": len(self._inputs) + 1})
+        self._note("said", event=event)
+        self._unsent.set()
+
+    async def _use_a_socket(self):
+        self._sockets += 1
+        gateway = self._chance.choice(self._world.gateways)
+        note = partial(self._note, socket=self._sockets)
+        self._reading = asyncio.create_task(self._converse(gateway, note))
+        try:
+            await asyncio.wait([self._reading])
+        finally:
+            self._reading.cancel()
+            self.gateway = None
+        if not self._reading.cancelled():
+            self._reading.result()
+            note("closed", code=self._socket and self._socket.close_code)
+        _abort(self._socket)
+        # Without a token there is nothing to resume.
+        self._over |= self._token is None
+
+    async def _converse(self, gateway, note):
+        self._socket = writing = None
+        try:
+            with suppress(*_LOST_SOCKET):
+                async with asyncio.timeout(_LINK_TIMEOUT):
+                    self._socket = socket = await self._world.http.ws_connect(
+                        f"{gateway.url}/v1/realtime?duplex=1&model=echo", autoping=False
+                    )
+                note("dialled", gateway=gateway.name, cursor=self._choose_cursor())
+                await socket.send_json(self._first_event())
+                while not self._over and (text := await self._receive(socket)):
+                    note("got", frame=text)
+                    if self._accept(json.loads(text)):
+                        self.gateway = gateway
+                        writing = asyncio.create_task(self._write(socket))
+        finally:
+            if writing is not None:
+                writing.cancel()
+
+    def _choose_cursor(self):
+        """Sometimes it asks again for events that it has, so that their bytes can be compared."""
+        goes_back = self._chance.random() < 0.5 and not self._world.may_have_forgotten
+        self._cursor_here = self._acked if goes_back else self._cursor
+        return self._cursor_here
+
+    def _first_event(self):
+        if self._token is None:
+            return {"type": "session.update", "session": SAME_FORMATS}
+        return {
+            "type": "session.resume",
+            "session_id": self._session_id,
+            "resume_token": self._token,
+            "last_received_server_event_seq": self._cursor_here,
+        }
+
+    async def _receive(self, socket):
+        pinged = False
+        while True:
+            try:
+                message = await socket.receive(_LINK_TIMEOUT if self.gateway else _ANSWER_TIMEOUT)
+            except TimeoutError:
+                if self.gateway is None:
+                    return None
+                if pinged:
+                    return self.wander()
+                pinged = True
+                await socket.ping()
+                continue
+            pinged = False
+            if message.type is aiohttp.WSMsgType.PING:
+                await socket.pong(message.data)
+            elif message.type is not aiohttp.WSMsgType.PONG:
+                return message.data if message.type is aiohttp.WSMsgType.TEXT else None
+
+    def _accept(self, event):
+        """Returns whether it is a greeting."""
+        number, kind = event.get("server_event_seq", 0), event["type"]
+        if kind == "response.done" and number > self._cursor:
+            self._answers += 1
+            self._answered.set()
+        self._cursor, self._cursor_here = max(self._cursor, number), max(self._cursor_here, number)
+        is_refusal = kind == "error" and self.gateway is None
+        self._over |= kind in _ENDS or (is_refusal and not event["error"].get("retryable"))
+        if "resume_token" not in event:
+            return False
+        self._session_id, self._token = event["session"]["id"], event["resume_token"]
+        self._sent = event.get("last_received_client_event_seq", 0)
+        return True
+
+    async def _write(self, socket):
+        await self._poison()
+        with suppress(*_LOST_SOCKET):
+            while True:
+                self._unsent.clear()
+                while self._sent < len(self._inputs):
+                    self._sent += 1
+                    await socket.send_json(self._inputs[self._sent - 1])
+                if self._cursor_here > self._acked + 20:
+                    self._acked = self._cursor_here
+                    ack = {"type": "session.event_ack", "server_event_seq": self._acked}
+                    await socket.send_json(ack)
+                await self._unsent.wait()
+
+    async def _poison(self):
+        for socket in self._abandoned:
+            with suppress(*_LOST_SOCKET):
+                async with asyncio.timeout(_LINK_TIMEOUT):
+                    for _ in range(100):
+                        await socket.send_json(append(POISON))
+            asyncio.get_running_loop().call_later(5, _abort, socket)
+        self._abandoned.clear()
+
+
+def _abort(socket):
+    connection = socket and socket._response.connection
+    if connection and connection.transport:
+        connection.transport.abort()
