@@ -19,7 +19,7 @@ _KINDS: dict[str, tuple[Kind, int]] = {
     "sentinel": ("sentinel", 26379),
     "cluster": ("cluster", 6379),
 }
-_HOSTS = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#@]+)")
+_HOSTS = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#@]*)(?![^/?#])")
 _FORMS = (
     "A Redis URL looks like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], "
     "redis+sentinel://HOST:PORT,HOST:PORT/NAME, redis+cluster://HOST:PORT or unix:///PATH, "
@@ -148,7 +148,7 @@ class Endpoint:
 
 def _split(url: str) -> tuple[SplitResult, str]:
     """The URL with one name in place of its hosts, and those. A list would not parse."""
-    if (found := _HOSTS.match(url)) is None:
+    if (found := _HOSTS.match(url)) is None or not found[1]:
         return urlsplit(url), ""
     return urlsplit(f"{url[: found.start(1)]}hosts{url[found.end(1) :]}"), found[1]
 

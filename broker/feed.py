@@ -28,6 +28,7 @@ class FeedReader:
         self,
         link: Link,
         feed: str,
+        absent_key: str,
         bell: str | None,
         *,
         on_copy: Callable[[Copy], None],
@@ -42,6 +43,9 @@ class FeedReader:
         self._link = link
         self._feed = feed
         self._bell = bell
+        # A write that changes nothing. It fails wherever real ones do, while reads still work:
+        # on a replica, on a primary that has lost its replicas, and in a slot that is moving.
+        self._probe = ("UNLINK", absent_key)
         self._on_copy = on_copy
         self._on_hole = on_hole
         self._on_bell = on_bell
@@ -66,21 +70,18 @@ class FeedReader:
         # A new connection may lead to a Redis that remembers less, so start over. The first
         # entry then shows as a hole, and a copy that comes twice is skipped by its number.
         self._position, self._last_ring = 0, b"0-0"
-        # A replica would answer the read, and half of a slot that is moving the write.
-        probe = [("XTRIM", self._feed, "MINID", "0-0"), ("XREAD", "COUNT", 1, *self._streams())]
-        for reply in await self._link.pipeline(probe):
-            checked(reply)
+        await self._link.call(self._probe)
         self._connected = True
         self._on_connection(True)
         self._resync()
         loop = asyncio.get_running_loop()
         trimmed_to, trimmed_at, ticked_at = 0, loop.time(), loop.time()
-        read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000)
         while True:
             if loop.time() - ticked_at >= 1:
+                await self._link.call(self._probe)
                 ticked_at = loop.time()
                 self._on_second()
-            commands: list[Command] = [(*read, *self._streams())]
+            commands = [self._read_command()]
             if self._position > trimmed_to and loop.time() - trimmed_at >= _TRIM_INTERVAL:
                 trimmed_to, trimmed_at = self._position, loop.time()
                 commands.insert(0, ("XTRIM", self._feed, "MINID", f"0-{trimmed_to + 1}"))
@@ -92,10 +93,11 @@ class FeedReader:
                     self._last_ring = entries[-1][0]
                     self._on_bell()
 
-    def _streams(self) -> Command:
+    def _read_command(self) -> Command:
+        read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000, "STREAMS")
         if self._bell is None:
-            return ("STREAMS", self._feed, f"0-{self._position}")
-        return ("STREAMS", self._feed, self._bell, f"0-{self._position}", self._last_ring)
+            return (*read, self._feed, f"0-{self._position}")
+        return (*read, self._feed, self._bell, f"0-{self._position}", self._last_ring)
 
     def _route(self, entries: list[Any]) -> None:
         for entry_id, (_, packed) in entries:

@@ -148,6 +148,10 @@ def checked(reply: Any) -> Any:
     if code == "OOM":
         raise Unavailable("Redis is out of memory", code="resource_exhausted")
     said = str(reply) if str(reply).startswith(code) else f"{code} {reply}"
+    if said.startswith("ERR unknown command 'EVAL"):
+        raise StaylineError(
+            "invalid_url", "That server runs no scripts. A sentinel needs redis+sentinel://"
+        )
     if code in _PASSING:
         raise Unavailable(f"Redis cannot serve just now: {said}")
     raise StaylineError("internal_error", f"Redis refused a command: {said}")

@@ -17,6 +17,7 @@ from broker.fleet import Member
 from broker.keys import ShardKeys
 from broker.lease import milliseconds
 from broker.pulse import Pulse
+from broker.refusals import Unavailable
 from broker.store import Store
 from broker.topology import Topology, watching
 
@@ -44,8 +45,8 @@ class Liveness:
         self._leaving = asyncio.Event()
 
     @property
-    def proven(self) -> bool:
-        return all(pulse.proven for pulse in self._pulses)
+    def proven_on(self) -> set[int]:
+        return {number for number, pulse in enumerate(self._pulses) if pulse.proven}
 
     def witness(self, shard: ShardKeys) -> str | None:
         """This process, unless it lost its own presence lately: then others may have too."""
@@ -53,7 +54,7 @@ class Liveness:
         return self._process if pulses and pulses[0].long_present else None
 
     async def announce(self) -> None:
-        """Wait until every shard, new ones too, has the member's present description."""
+        """Wait until each shard that answers, new ones too, has the member as it is now."""
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._beat(), self._own_loop))
 
     def announce_soon(self) -> None:
@@ -112,7 +113,13 @@ class Liveness:
             )
             self._pulses.append(pulse)
             tasks.start_soon(pulse.run)
-        await asyncio.gather(*(pulse.beat() for pulse in self._pulses))
+        beats = (pulse.beat() for pulse in self._pulses)
+        failures = [
+            failure for failure in await asyncio.gather(*beats, return_exceptions=True) if failure
+        ]
+        for failure in failures:
+            if len(failures) == len(self._pulses) or not isinstance(failure, Unavailable):
+                raise failure
 
     def _describe(self) -> Member | None:
         if (stalled := self._stall()) > self._stall_limit or self._leaving.is_set():

@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -13,28 +12,23 @@ from anyio.abc import TaskGroup
 from broker import layout, messages
 from broker.attachment import Attachment
 from broker.chores import Chores
-from broker.feed import FeedReader
 from broker.fitness import warn_of_eviction
 from broker.fleet import Member, Role, State
-from broker.group_commit import GroupCommit
 from broker.hold import Home
 from broker.holdings import Acquisition, Holdings
-from broker.keys import ShardKeys, new_process_id, new_session_id, shard_of
+from broker.keys import new_process_id, new_session_id, shard_of
 from broker.lease import Lease, Quota, Route, Timeouts, digest, milliseconds, new_token
-from broker.link import Link
 from broker.liveness import Liveness
 from broker.model_queue import ModelQueue
 from broker.orders import Orders
-from broker.reaper import Reaper
 from broker.refusals import error_for
 from broker.resuming import take_socket
+from broker.shards import ServedShards
 from broker.store import Store
-from broker.tail import Tails
 from stayline import StaylineError, __version__
 
 _DEFAULT_TIMEOUTS = Timeouts()
 _NO_QUOTA = Quota()
-_LAYOUT_POLL = 1.0
 
 
 class Broker:
@@ -52,12 +46,11 @@ class Broker:
         self.store = store
         self.process = process
         self.member = member
-        self._tasks = tasks
         failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._chores = Chores(failure.set_exception)
         tasks.start_soon(self._watch_chores, failure)
         self._liveness = liveness
-        self._model = model = member.model
+        model = member.model
         self.holdings = Holdings(
             store, process, "generation" if model is None else "term", self._chores.start
         )
@@ -66,11 +59,17 @@ class Broker:
         )
         self.orders = Orders(store, process, tasks.start_soon)
         liveness.on_orders = self.orders.receive
-        self._rewrite_window = rewrite_window
-        self._reaper = Reaper(store, liveness.timeout, liveness.witness)
-        self._homes: list[Home] = []
-        self._serve_new_shards()
-        tasks.start_soon(self._follow_layout)
+        self._shards = ServedShards(
+            store,
+            process,
+            member,
+            self.holdings,
+            liveness,
+            tasks=tasks,
+            spawn=self._chores.start,
+            on_bell=self.queue.ring if self.queue else lambda: None,
+            rewrite_window=rewrite_window,
+        )
         tasks.start_soon(self.holdings.run)
 
     async def _watch_chores(self, failure: asyncio.Future[None]) -> None:
@@ -79,62 +78,14 @@ class Broker:
         finally:
             self._chores.cancel()
 
-    async def _follow_layout(self) -> None:
-        while True:
-            await asyncio.sleep(_LAYOUT_POLL)
-            try:
-                await self.store.sync_layout()
-                self._serve_new_shards()
-                if self.member.shards < (served := len(self._homes)):
-                    await self.announce()
-                    self.member.shards = served
-                    self._liveness.announce_soon()
-            except StaylineError as error:
-                if error.code == "unknown_layout":
-                    raise
-
-    def _serve_new_shards(self) -> None:
-        self._homes += map(self._serve, self.store.shards[len(self._homes) :])
-
-    def _serve(self, shard: ShardKeys) -> Home:
-        topology, holdings, tails = self.store.topology, self.holdings, Tails(self._rewrite_window)
-
-        def on_connection(is_up: bool) -> None:
-            if is_up:
-                self.store.unreachable.discard(shard.number)
-                holdings.restate(shard)
-            else:
-                self.store.unreachable.add(shard.number)
-
-        self.store.unreachable.add(shard.number)
-        feed = FeedReader(
-            Link(topology, shard.shard, "feed", timeout=self._liveness.timeout),
-            shard.feed(self.process),
-            None if self._model is None else shard.bell(self._model),
-            on_copy=holdings.route,
-            on_hole=partial(holdings.catch_up, shard),
-            on_bell=self.queue.ring if self.queue else lambda: None,
-            on_connection=on_connection,
-            on_second=tails.tick,
-        )
-        commits = GroupCommit(
-            Link(topology, shard.shard, "write"),
-            shard,
-            "append" if self._model is None else "commit",
-            on_reconnect=partial(holdings.restate, shard),
-        )
-        for run in (feed.run, commits.run, partial(self._reaper.run, shard)):
-            self._tasks.start_soon(run)
-        return Home(self.store, commits, tails, self._chores.start, holdings.forget)
-
     def _home(self, session_id: str) -> Home:
-        self._serve_new_shards()
-        return self._homes[self.store.shard(session_id).number]
+        return self._shards.home(session_id)
 
     @property
     def ready(self) -> bool:
-        """Whether Redis knows that this process lives, and can reach it."""
-        return self._liveness.proven and not self.store.unreachable
+        """Whether some shard knows that this process lives, and can reach it. If one that is away
+        made every process unready, the calls on all the others could not resume either."""
+        return bool(self._liveness.proven_on - self.store.unreachable)
 
     def set_state(self, state: State) -> None:
         self.member.state = state

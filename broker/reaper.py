@@ -46,11 +46,11 @@ class Reaper:
         backoff = Backoff()
         while True:
             try:
-                pause, backoff = await self.reap_batch(shard), Backoff()
-                if pause < self._pause or shard is self._store.reachable()[0]:
-                    await asyncio.sleep(pause)
+                wait, backoff = await self.reap_batch(shard), Backoff()
+                if shard is self._store.reachable()[0]:
+                    await asyncio.sleep(min(wait, self._pause))
                 else:
-                    with anyio.move_on_after(pause * _PAUSES_OF_A_FOLLOWER):
+                    with anyio.move_on_after(min(wait, self._pause * _PAUSES_OF_A_FOLLOWER)):
                         await self._alarm.wait()
             except StaylineError as error:
                 if backoff.is_fresh:
@@ -58,7 +58,7 @@ class Reaper:
                 await backoff.wait()
 
     async def reap_batch(self, shard: ShardKeys) -> float:
-        """Returns how long to wait before the next."""
+        """Returns how long it is until more is known to be due."""
         store = self._store
         primary = store.primary_of(shard)
         if is_new := self._primaries.setdefault(shard.number, primary) != primary:
@@ -95,7 +95,7 @@ class Reaper:
             )
         if all(await asyncio.gather(*map(self._reap, calls))) and len(calls) >= BATCH:
             return 0
-        return self._pause if due.wait_ms is None else min(self._pause, due.wait_ms / 1000)
+        return math.inf if due.wait_ms is None else due.wait_ms / 1000
 
     async def _reap(self, call: messages.ControlCall) -> bool:
         try:

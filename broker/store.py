@@ -116,7 +116,11 @@ class Store:
         # Replays have their own connection, so that a long one delays no open or resume.
         is_replay = isinstance(call, messages.Read) and call.log
         shared = self._link(shard.shard, "bulk" if is_replay else "control")
-        link: Caller = shared.replicated if isinstance(call, _REPLICATED) else shared
+        # A socket's read may record that it follows a new worker, which is as good as a fence.
+        is_fence = isinstance(call, _REPLICATED) or (
+            isinstance(call, messages.Read) and call.reader
+        )
+        link: Caller = shared.replicated if is_fence else shared
 
         def run() -> Awaitable[Reply]:
             keys = shard.of_session(call.session, route)

@@ -9,7 +9,7 @@ _MOST_BYTES = 8 * 2**20
 
 
 class Tails:
-    """One shard's. Their clock counts only the seconds in which the shard answers."""
+    """One shard's. Their clock counts only the seconds in which the shard takes writes."""
 
     def __init__(self, seconds: float) -> None:
         self.second = 0

@@ -186,7 +186,7 @@ class _Cluster(_Discovered):
 
 def _why(error: Exception) -> str:
     """redis-py describes each sentinel's client at length, with its settings."""
-    return re.sub(r"<redis\.[^ ]*>\)>\)> - ", "", str(error)) or "no answer"
+    return re.sub(r"<redis\..*?>\)>\)> - \S+: ", "", str(error)) or "no answer"
 
 
 _KINDS = {"single": Topology, "sentinel": _Sentinels, "cluster": _Cluster}

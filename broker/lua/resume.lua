@@ -18,7 +18,7 @@ end
 -- No socket was sent the events from `events_unseen` on, so a client that has such numbers had
 -- them from a worker whose writes are lost. A gateway that records no writer keeps no such mark.
 local function has_unseen_numbers()
-  return lease.events_unseen and call.cursor >= tonumber(lease.events_unseen)
+  return call.cursor >= (unseen_from(lease) or math.huge)
       and writer_of(lease.command_writers, math.huge) == lease.gateway_owner
 end
 

@@ -115,6 +115,7 @@ class LeaseModel:
         if not self.reason:
             self.reason, self.operations = reason, set()
             self.events.append(reason)
+            self.unseen = self.unseen or len(self.events)
             self._take("generation", None)
             self._take("term", None)
         return "ok"

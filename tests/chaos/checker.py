@@ -1,7 +1,7 @@
 """Holds a history against the promises of docs/guarantees.md. Each check yields its violations."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import groupby, pairwise
 
 from tests.chaos.caller import POISON
@@ -9,14 +9,16 @@ from tests.support.wire import DELTA
 
 # A loss shows at the latest when its writer counts as dead and its client has found a gateway.
 FORGETTING_SECONDS = 20
-# So long after a fault, its gateway may still find that it was taken for dead.
-_AFTERMATH_SECONDS = 5
+# So long after a fault, its process may still find that it was taken for dead.
+_AFTERMATH_SECONDS = 3
+_CRASHES = {"kill", "freeze", "oust", "partition", "cut"}
+_BLOWS = _CRASHES | {"restart", "roll"}
 # The stated limits, and the turn or frame that crosses them.
 _MOST_BACKLOG = {"commands": 17 * 2**20, "events": 10 * 2**20}
 
 
 class Call:
-    def __init__(self, records, faults):
+    def __init__(self, records, faults, claims):
         self.records, self.faults = records, faults
         self.said = [record["event"] for record in records if record["kind"] == "said"]
         self.got = [r | {"event": json.loads(r["frame"])} for r in records if r["kind"] == "got"]
@@ -24,17 +26,30 @@ class Call:
         firsts = {got["event"].get("server_event_seq"): got["event"] for got in reversed(self.got)}
         self.log = [firsts[number] for number in sorted(firsts.keys() - {None})]
         self.ending = _ending(self.got[-1]["event"]) if self.got else None
+        self.claims = claims[self.greetings[0]["event"]["session"]["id"]] if self.greetings else []
 
-    def was_struck_by(self, names, at, aftermath, target=None):
-        return any(
-            fault["at"] <= at <= fault.get("until", at) + aftermath
-            and (names is None or fault["fault"] in names)
-            and (target is None or fault["target"] == target or _rolls_gateways(fault))
+    def blows(self, processes, since, until):
+        """The faults in that time that could cost one of these processes its sessions."""
+        return [
+            fault
             for fault in self.faults
-        )
+            if fault["fault"] in _BLOWS
+            and not processes.isdisjoint(fault["targets"])
+            and fault["at"] <= until
+            and since <= fault.get("until", until) + _AFTERMATH_SECONDS
+        ]
 
-    def may_be_forgotten(self, at):
-        return self.was_struck_by({"forget"}, at, FORGETTING_SECONDS)
+    def forgettings(self, at):
+        forgets = (fault for fault in self.faults if fault["fault"] == "forget")
+        return [f for f in forgets if f["at"] <= at <= f.get("until", at) + FORGETTING_SECONDS]
+
+    def lost_a_writer(self, since, until):
+        """Whether its gateway or worker changed in that time, or was struck."""
+        dials = [record for record in self.records if record["kind"] == "dialled"]
+        changes = [*(claim["at"] for claim in self.claims), *(got["at"] for got in self.greetings)]
+        changes += [r["at"] for r in self.records if r["kind"] in ("dialled", "left", "closed")]
+        writers = {dials[-1]["gateway"], *(claim["process"] for claim in self.claims[-1:])}
+        return max(changes) >= since or bool(self.blows(writers, since, until))
 
     def sockets(self):
         mine = [record for record in self.records if "socket" in record]
@@ -42,10 +57,6 @@ class Call:
             if (records := list(records))[0]["kind"] == "dialled":
                 socket = records[0]["socket"]
                 yield records, [got["event"] for got in self.got if got["socket"] == socket]
-
-
-def _rolls_gateways(fault):
-    return (fault["track"], fault["fault"]) == ("gateways", "roll")
 
 
 def _ending(event):
@@ -59,7 +70,7 @@ def one_socket_and_one_worker(call):
         yield "P1", "input on a replaced socket took effect"
     for earlier, later in pairwise(call.greetings):
         old, new = (got["event"]["attachment_generation"] for got in (earlier, later))
-        if new <= old and not call.may_be_forgotten(later["at"]):
+        if new <= old and not call.forgettings(later["at"]):
             yield "P1", "two sockets had one generation"
 
 
@@ -86,7 +97,7 @@ def input_takes_effect_once_in_order(call):
     acked = 0
     for got in call.got:
         stored = got["event"].get("last_received_client_event_seq", acked)
-        if stored < acked and not call.may_be_forgotten(got["at"]):
+        if stored < acked and not call.forgettings(got["at"]):
             yield "P3", f"input {acked} was acknowledged, and then Redis had only {stored}"
         if got["event"]["type"] == "session.input_ack":
             acked = got["event"]["client_event_seq"]
@@ -96,7 +107,7 @@ def only_its_gateway_closes_a_socket(call):
     for records, events in call.sockets():
         dialled, last = records[0], records[-1]
         is_attached = events and "resume_token" in events[0] and not _ending(events[-1])
-        has_cause = call.was_struck_by(None, last["at"], _AFTERMATH_SECONDS, dialled["gateway"])
+        has_cause = call.blows({dialled["gateway"]}, last["at"], last["at"])
         if is_attached and last["kind"] == "closed" and not has_cause:
             yield "P4", f"{dialled['gateway']} closed socket {last['socket']} with no fault"
 
@@ -129,17 +140,14 @@ def no_resume_counts_twice(call):
 def it_ends_for_a_good_reason(call):
     if not call.greetings:
         for got in call.got:
-            if not (got["event"]["error"].get("retryable") or call.may_be_forgotten(got["at"])):
+            if not (got["event"]["error"].get("retryable") or call.forgettings(got["at"])):
                 yield "progress", f"an open was refused for good: {got['frame']}"
         return
     began, ended = call.greetings[0]["at"], call.got[-1]["at"]
-    crashes = sum(
-        fault["track"] == "workers" and began - _AFTERMATH_SECONDS < fault["at"] < ended
-        for fault in call.faults
-        if fault["fault"] not in ("restart", "roll")
-    )
+    blows = call.blows({claim["process"] for claim in call.claims}, began, ended)
+    crashes = sum(blow["fault"] in _CRASHES for blow in blows)
     if call.ending in ("state_lost", "invalid_resume_token", "session_resume_expired"):
-        is_good = call.may_be_forgotten(ended)
+        is_good = any(call.lost_a_writer(f["at"], ended) for f in call.forgettings(ended))
     else:
         # One that outlasts three workers in quick succession is taken for their killer.
         is_good = call.ending == "client_close" or (call.ending == "crash_loop" and crashes >= 3)
@@ -175,8 +183,11 @@ def _of_the_fleet(history):
 
 
 def calls_in(history):
-    faults = history.all("fault")
-    return {name: Call(records, faults) for name, records in history.by_call().items()}
+    faults, claims = history.all("fault"), defaultdict(list)
+    for logged in history.all("logged"):
+        if '"session claimed"' in logged["line"]:
+            claims[json.loads(logged["line"])["session"]].append(logged)
+    return {name: Call(records, faults, claims) for name, records in history.by_call().items()}
 
 
 def violations(history):
@@ -195,9 +206,6 @@ def counts(history):
         "ends": dict(Counter(c.ending if c.greetings else "never opened" for c in calls)),
         "events": sum(len(call.log) for call in calls),
         "resumes": sum(len(call.greetings[1:]) for call in calls),
-        "takeovers": sum(
-            "session claimed" in line and '"term": 1,' not in line
-            for line in (logged["line"] for logged in history.all("logged"))
-        ),
+        "takeovers": sum(len(call.claims[1:]) for call in calls),
         "rewrites": sum('"rewriting"' in logged["line"] for logged in history.all("logged")),
     }

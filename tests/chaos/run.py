@@ -11,7 +11,7 @@ from itertools import repeat, takewhile
 
 from redis.asyncio import Redis
 
-from tests.chaos.faults import TRACKS
+from tests.chaos.faults import TRACKS, roll
 from tests.chaos.world import GRACE, new_world
 from tests.support.command import metric
 from tests.support.keys import stranded
@@ -34,8 +34,8 @@ async def _strike(world, track, faults, numbers, on_fault):
         await asyncio.sleep(chance.uniform(0.5, 1.5) * TRACKS[track][0])
         members = {"gateways": world.gateways, "workers": world.workers}.get(track)
         target = [chance.choice(members)] if members else []
-        name = target[0].name if target else None
-        record = world.history.note("fault", track=track, fault=fault.__name__, target=name)
+        names = [member.name for member in (members if fault is roll else target)]
+        record = world.history.note("fault", fault=fault.__name__, targets=names)
         await fault(world, *target, chance)
         record["until"] = world.history.now
         on_fault(number)

@@ -26,6 +26,12 @@ GUARDS = {
         "lease.state == 'ended' and 'ended'",
         ("P4", {"workers": faults.oust}),
     ),
+    "the rewriting": (
+        "commit.lua",
+        "outcome = 'gap'",
+        "outcome = 'state_lost'",
+        ("P4", {"redis": faults.forget}),
+    ),
     "the duplicate check": (
         "lib/log.lua",
         "index = head + 2 - first",

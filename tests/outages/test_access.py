@@ -133,8 +133,14 @@ async def test_tls_to_a_server_and_through_a_sentinel(redises, tls, password_fil
     more = ["--tls-port", sentinel_port, "--tls-replication", "yes", "--requirepass", "s3cr/t @"]
     await redises.sentinel(server, *settings, *more)
     url = f"rediss+sentinel://calls@127.0.0.1:{free_port()},127.0.0.1:{sentinel_port}/calls?{login}"
-    assert "No master found for 'calls'" in await refusal(url)
+    assert "No master found for 'calls'" in (message := await refusal(url))
+    assert "<redis." not in message
     assert await echoes(f"{url}&sentinel_password_file={password_file}")
+
+
+async def test_a_sentinel_is_no_server(redises):
+    sentinel = await redises.sentinel(await redises.server())
+    assert "needs redis+sentinel://" in await refusal(sentinel.url)
 
 
 async def test_tls_to_a_cluster(redises, tls):
@@ -166,6 +172,7 @@ async def test_a_password_can_change_under_a_running_process(redises, password_f
         ("redis+sentinel://:s3cr@127.0.0.1:1", "ends with the primary's name"),
         ("redis+sentinel://:s3cr@127.0.0.1:1,/calls", "looks like"),
         ("redis+cluster://:s3cr@127.0.0.1:1/3", "only database 0"),
+        ("unix://calls:s3cr@/no/such.sock", "at unix:///no/such.sock"),
         ("redis+ring://:s3cr@127.0.0.1:1", "looks like"),
         ("redis://:s3cr@127.0.0.1:1?password_file=/dev/null", "both a password and"),
         ("redis://127.0.0.1:1?password_file=/dev/null", "/dev/null: It is empty"),

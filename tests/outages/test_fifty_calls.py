@@ -88,11 +88,17 @@ async def test_a_cluster_failover_and_a_resharding(redises):
         busy = {store.shard(caller.call.session.id) for caller in callers}
         assert {homes[shard] for shard in busy} == {first, second, third}
 
+        async def stall():
+            """For longer than a process may be silent. The other shards serve on."""
+            await outlast(store, 4)
+            await fleet.until_ready()
+            async with calling([(await fleet.stack.gateway()).url], 5):
+                pass
+
         moving = [shard for shard in busy if homes[shard] is second]
         for shard in moving:
-            # The first stalls for longer than a process may be silent.
-            stall = (lambda: outlast(store, 4)) if shard is moving[0] else None
-            await cluster.move_slot(store.topology.slot(shard.shard), second, third, stall)
+            slot = store.topology.slot(shard.shard)
+            await cluster.move_slot(slot, second, third, stall if shard is moving[0] else None)
         await all_hear_more(callers, 5 * A_SECOND)
         assert await second.call("KEYS", "*:session:*") == []
 

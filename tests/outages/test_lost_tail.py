@@ -183,9 +183,18 @@ async def write_on_elsewhere(site, call):
     await lease_where(store, id, events_head=55)
 
 
+async def test_nor_can_the_events_that_end_a_session(site, call):
+    spare = await site.gateway()
+    await site.redis.forget(gone=[call.worker_way, call.gateway_way])
+    call.wire.cursor = 41
+    await site.store.end(call.wire.session_id, "operator_close")
+    await is_told(await site.resume(spare.url, call.wire))
+
+
 async def test_a_new_gateway_cannot_renumber_commands_that_were_applied(site, call):
     await site.redis.forget(gone=[call.worker_way, call.gateway_way])
-    resumed = await site.resume((await site.gateway()).url, call.wire, **FROM_40)
+    call.wire.cursor = 40
+    resumed = await site.resume((await site.gateway()).url, call.wire)
     await resumed.until("session.resumed")
     for seed in range(15):
         await resumed.append(noise(96, 100 + seed), client_event_seq=seed + 1)
@@ -196,9 +205,6 @@ async def test_a_new_gateway_cannot_renumber_commands_that_were_applied(site, ca
     call.worker_way.refusing = False
     assert (await resumed.until("session.closed"))["reason"] == "state_lost"
     assert not resumed.audio
-
-
-FROM_40 = {"last_received_server_event_seq": 40}
 
 
 async def test_a_writer_whose_own_fence_was_lost(site, call):
@@ -216,6 +222,14 @@ async def test_writes_older_than_the_window_are_not_kept(site, call):
     await site.redis.forget()
     await is_told(call.wire)
     assert lost._value.get() > before
+
+
+async def test_the_window_stands_still_while_redis_refuses_writes(site, call):
+    await site.redis.primary.call("CONFIG", "SET", "min-replicas-to-write", 1)
+    await outlast(site.store, 8)
+    await site.redis.forget()
+    await talk(call.wire, [call.frames])
+    assert call.wire.audio == said(call.frames + 1)
 
 
 async def test_an_empty_redis_is_announced_and_new_calls_work(site, call):

@@ -3,6 +3,7 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from broker import open_store
+from broker.keys import ShardKeys
 from tests.support.proxy import proxied
 from tests.support.redises import many_redises
 from tests.support.site import open_site
@@ -25,7 +26,12 @@ class Forgetful:
         await self.replica.call("REPLICAOF", "NO", "ONE")
 
     async def forget(self, *, gone=()):
-        """Those that are `gone` do not reach the new primary until they are let."""
+        """Those that are `gone` do not reach the new primary until they are let. Nor are they
+        reaped meanwhile, which would race with what the test does next."""
+        shard = ShardKeys("stayline", 0)
+        await self.replica.call("DEL", shard.present)
+        for process in await self.replica.call("ZRANGE", shard.processes, 0, -1):
+            await self.replica.call("ZADD", shard.processes, 2**50, process)
         for way in self._ways:
             way.refusing = way in gone
             way.aim_at(self.replica.url)

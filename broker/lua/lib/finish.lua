@@ -41,6 +41,7 @@ local function finish(event_type, reason, retryable)
     gateway = false, worker = false, operations = false, progress = false,
     events_head = events_head, events_bytes = events_bytes,
     event_writers = with_writer(lease.event_writers, head + 1, 'end'),
+    events_unseen = unseen_from(lease) or head + 1,
   })
   redis.call('ZREM', keys.deadlines, session)
   redis.call('ZREM', keys.queue, session)
