@@ -29,6 +29,7 @@ class Caller(Listener):
     """Streams noise to `echo` in real time until it is told to finish."""
 
     model = "echo"
+    frame_seconds = FRAME_SECONDS
 
     def __init__(self, call: Call, seed: int) -> None:
         super().__init__()
@@ -40,10 +41,10 @@ class Caller(Listener):
 
     async def speak(self) -> None:
         # Real callers are not in step with each other.
-        began = time.monotonic() + self._chance.uniform(0, FRAME_SECONDS)
+        began = time.monotonic() + self._chance.uniform(0, self.frame_seconds)
         for index in itertools.count():
-            await asyncio.sleep(began + index * FRAME_SECONDS - time.monotonic())
-            await self._append(FRAME_BYTES)
+            await asyncio.sleep(began + index * self.frame_seconds - time.monotonic())
+            await self._append(FORMAT.byte_count(self.frame_seconds))
             if self.finishing:
                 return await self.call.commit()
 

@@ -71,7 +71,9 @@ async def test_nothing_is_reaped_for_the_time_that_redis_was_frozen(site, redis)
     await lease_where(site.store, detached.session_id, state="detached")
     redis.process.signal(signal.SIGSTOP)
     await attached.append(b"aa")
-    await until(lambda: not gateway.broker._liveness.proven and not worker.broker._liveness.proven)
+    await until(
+        lambda: not gateway.broker._liveness.proven_on and not worker.broker._liveness.proven_on
+    )
     await until(lambda: gateway.broker.store.unreachable)
     redis.process.signal(signal.SIGCONT)
     await attached.until(DELTA)

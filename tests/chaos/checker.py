@@ -49,7 +49,7 @@ class Call:
         changes = [*(claim["at"] for claim in self.claims), *(got["at"] for got in self.greetings)]
         changes += [r["at"] for r in self.records if r["kind"] in ("dialled", "left", "closed")]
         writers = {dials[-1]["gateway"], *(claim["process"] for claim in self.claims[-1:])}
-        return max(changes) >= since or bool(self.blows(writers, since, until))
+        return any(since <= at <= until for at in changes) or self.blows(writers, since, until)
 
     def sockets(self):
         mine = [record for record in self.records if "socket" in record]

@@ -2,13 +2,19 @@
 
 import signal
 
-from bench.callers import all_hear_more, calling
+from bench.callers import FORMAT, Caller, all_hear_more, calling
 from broker import open_store
 from tests.support.fleets import echo_fleet
 from tests.support.waiting import outlast, until
 
-A_SECOND = 50
+A_SECOND = 10
 UNREADY = (503, "redis_unavailable")
+
+
+class Light(Caller):
+    """A backlog of 20 ms frames can outgrow two cores that other tests are using too."""
+
+    frame_seconds = 1 / A_SECOND
 
 
 async def rewrites(fleet):
@@ -17,9 +23,9 @@ async def rewrites(fleet):
 
 async def test_a_freeze_of_ten_seconds(redises):
     server = await redises.server()
-    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50) as callers:
+    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50, Light) as callers:
         server.freeze()
-        ten_seconds_on = len(callers[0].sent) + 10 * A_SECOND * 960
+        ten_seconds_on = len(callers[0].sent) + FORMAT.byte_count(10)
         await fleet.until_ready(UNREADY)
         await until(lambda: len(callers[0].sent) > ten_seconds_on)
         server.thaw()
@@ -30,7 +36,7 @@ async def test_a_freeze_of_ten_seconds(redises):
 
 async def test_a_restart_with_the_append_only_file(redises):
     server = await redises.server("--appendonly", "yes")
-    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50) as callers:
+    async with echo_fleet(server.url) as fleet, calling(fleet.urls, 50, Light) as callers:
         await all_hear_more(callers, A_SECOND)
         (file,) = server.folder.glob("*/*.incr.aof")
         synced = file.stat().st_size
@@ -48,7 +54,7 @@ async def test_a_restart_with_the_append_only_file(redises):
 
 async def test_a_sentinel_failover_that_loses_the_last_second(redises):
     primary, replica, sentinels, url = await redises.sentinels()
-    async with echo_fleet(url) as fleet, calling(fleet.urls, 50) as callers:
+    async with echo_fleet(url) as fleet, calling(fleet.urls, 50, Light) as callers:
         await sentinels[0].process.kill()
         await replica.until_in_step_with(primary)
         await replica.fall_behind(primary)
@@ -63,7 +69,7 @@ async def test_a_sentinel_failover_that_leaves_the_old_primary_up(redises):
     primary, replica, sentinels, url = await redises.sentinels()
     # So it goes on taking writes, and never hears that it has been replaced.
     await primary.call("ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client|kill")
-    async with echo_fleet(url) as fleet, calling(fleet.urls, 50) as callers:
+    async with echo_fleet(url) as fleet, calling(fleet.urls, 50, Light) as callers:
         await sentinels[0].call("SENTINEL", "FAILOVER", "calls")
 
         async def all_have_left():
@@ -82,7 +88,7 @@ async def test_a_cluster_failover_and_a_resharding(redises):
     async with (
         echo_fleet(cluster.url) as fleet,
         open_store(cluster.url) as store,
-        calling(fleet.urls, 50) as callers,
+        calling(fleet.urls, 50, Light) as callers,
     ):
         homes = {shard: cluster.node_at(store.primary_of(shard)) for shard in store.shards}
         busy = {store.shard(caller.call.session.id) for caller in callers}
@@ -92,7 +98,7 @@ async def test_a_cluster_failover_and_a_resharding(redises):
             """For longer than a process may be silent. The other shards serve on."""
             await outlast(store, 4)
             await fleet.until_ready()
-            async with calling([(await fleet.stack.gateway()).url], 5):
+            async with calling([(await fleet.stack.gateway()).url], 5, Light):
                 pass
 
         moving = [shard for shard in busy if homes[shard] is second]
@@ -110,5 +116,5 @@ async def test_a_cluster_failover_and_a_resharding(redises):
         await all_hear_more(callers, 5 * A_SECOND)
         await fleet.check_nobody_moved(callers)
         assert await rewrites(fleet) > 0
-        async with calling(fleet.urls, 10):
+        async with calling(fleet.urls, 10, Light):
             pass
