@@ -16,9 +16,10 @@ voice: .venv/dev-voice redis
 test: lint redis
 	$(PYTEST) -m 'not download'
 
-# The rest download models, peers' clients and packages. One at a time: a model takes every core.
+# The rest download models, peers' clients and packages. A model would take every core.
+DOWNLOADS ?= download
 test-all: test .venv/dev-voice
-	$(BIN)/pytest -m download
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile -m '$(DOWNLOADS)'
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -26,7 +27,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# A thousand faults under live calls, and a check of what the callers saw. About ten minutes.
+# A thousand faults under live calls, and a check of what the callers saw. About 13 minutes.
 chaos: .venv/dev redis
 	$(BIN)/python -m tests.chaos
 

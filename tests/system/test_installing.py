@@ -18,7 +18,7 @@ async def succeed(*command, **options):
     return result.out
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 async def test_the_demo_runs(tmp_path, source):
     wanted = f"git+{ROOT.as_uri()}"
     if source == "wheel":

@@ -47,6 +47,7 @@ async def hear_out(call, after_first_sentence=None):
     return sentences, Audio(sound, FORMATS["output_format"])
 
 
+@pytest.mark.slow
 async def test_the_answer_is_whole_although_its_gateway_is_killed(stack, store):
     first, second, _ = await asyncio.gather(
         stack.gateway(), stack.gateway(), stack.worker("voice", *SMALL)
@@ -111,6 +112,7 @@ async def test_text_in_and_out_with_models_from_folders(stack, tmp_path):
         assert "Rome" in await ask(call, "What is the capital of Italy?")
 
 
+@pytest.mark.slow
 async def test_it_conforms_and_names_a_model_that_it_cannot_load(tmp_path):
     result = await stayline("check-adapter", "voice", *MODELS, "-omax_tokens=16")
     assert result.status == 0, result
