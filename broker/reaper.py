@@ -63,11 +63,13 @@ class Reaper:
         primary = store.primary_of(shard)
         if is_new := self._primaries.setdefault(shard.number, primary) != primary:
             _log.info("new primary", shard=shard.number, server=primary)
+        # After a reconnect the others may be absent only because they are not back yet.
+        was_away = store.topology.has_failed_within(self._timeout_ms / 1000)
         find = messages.FindDue(
             timeout_ms=self._timeout_ms,
             limit=BATCH,
             channels=shard.presence(""),
-            witness=self._witness(shard),
+            witness=None if was_away else self._witness(shard),
             new_primary=is_new or None,
         )
         # While a slot moves, a script fails if one of its keys is absent, as heartbeats then do.

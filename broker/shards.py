@@ -103,3 +103,5 @@ class ServedShards:
             self._holdings.restate(shard)
         else:
             self._store.unreachable.add(shard.number)
+            # Its presence may be on a demoted primary, which only a heartbeat would find out.
+            self._liveness.announce_soon()

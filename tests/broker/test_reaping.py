@@ -4,9 +4,12 @@ import asyncio
 import itertools
 import signal
 
+import pytest
+
 from broker import messages
 from broker.keys import new_session_id
 from broker.lease import Route
+from broker.link import Link
 from broker.reaper import BATCH, Reaper
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, outlast, until
@@ -94,3 +97,16 @@ async def test_lost_presence_alone_kills_nobody(site):
     await outlast(site.store, 1)
     lease = await site.store.lease(wire.session_id)
     assert (lease.state, lease.generation, lease.term) == ("active", 1, 1)
+
+
+@pytest.mark.parametrize("has_reconnected", [False, True])
+async def test_whoever_has_just_reconnected_finds_nobody_absent(store, has_reconnected):
+    shard = store.shards[0]
+    await store.command("SADD", shard.present, "late")
+    await store.command("ZADD", shard.processes, 2**50, "late")
+    async with Link(store.topology, shard.shard, "presence") as link:
+        await link.call(("SSUBSCRIBE", shard.presence("witness")))
+        if has_reconnected:
+            store.topology.note_failure()
+        await Reaper(store, 3600, lambda shard: "witness").reap_batch(shard)
+    assert await store.command("SISMEMBER", shard.present, "late") == has_reconnected

@@ -36,8 +36,16 @@ class Call:
             if fault["fault"] in _BLOWS
             and not processes.isdisjoint(fault["targets"])
             and fault["at"] <= until
-            and since <= fault.get("until", until) + _AFTERMATH_SECONDS
+            and since <= self._aftermath(fault.get("until", until))
         ]
+
+    def _aftermath(self, mended):
+        """While Redis is frozen, a process cannot find out what has become of it."""
+        end = mended + _AFTERMATH_SECONDS
+        for fault in self.faults:
+            if fault["fault"] == "freeze_redis" and fault["at"] < end:
+                end += max(fault.get("until", end) - max(fault["at"], mended), 0)
+        return end
 
     def forgettings(self, at):
         forgets = (fault for fault in self.faults if fault["fault"] == "forget")
@@ -48,7 +56,8 @@ class Call:
         dials = [record for record in self.records if record["kind"] == "dialled"]
         changes = [*(claim["at"] for claim in self.claims), *(got["at"] for got in self.greetings)]
         changes += [r["at"] for r in self.records if r["kind"] in ("dialled", "left", "closed")]
-        writers = {dials[-1]["gateway"], *(claim["process"] for claim in self.claims[-1:])}
+        workers = [claim["process"] for claim in self.claims if claim["at"] <= until]
+        writers = {dials[-1]["gateway"], *workers[-1:]}
         return any(since <= at <= until for at in changes) or self.blows(writers, since, until)
 
     def sockets(self):
