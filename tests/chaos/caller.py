@@ -115,7 +115,8 @@ class Caller:
                     note("got", frame=text)
                     if self._accept(json.loads(text)):
                         self.gateway = gateway
-                        writing = asyncio.create_task(self._write(socket))
+                        replaced, self._abandoned = self._abandoned, []
+                        writing = asyncio.create_task(self._write(socket, replaced))
         finally:
             if writing is not None:
                 writing.cancel()
@@ -170,8 +171,8 @@ class Caller:
         self._sent = event.get("last_received_client_event_seq", 0)
         return True
 
-    async def _write(self, socket):
-        await self._poison()
+    async def _write(self, socket, replaced):
+        await self._poison(replaced)
         with suppress(*_LOST_SOCKET):
             while True:
                 self._unsent.clear()
@@ -184,14 +185,14 @@ class Caller:
                     await socket.send_json(ack)
                 await self._unsent.wait()
 
-    async def _poison(self):
-        for socket in self._abandoned:
+    async def _poison(self, replaced):
+        for socket in replaced:
+            asyncio.get_running_loop().call_later(5, _abort, socket)
+        for socket in replaced:
             with suppress(*_LOST_SOCKET):
                 async with asyncio.timeout(_LINK_TIMEOUT):
                     for _ in range(100):
                         await socket.send_json(append(POISON))
-            asyncio.get_running_loop().call_later(5, _abort, socket)
-        self._abandoned.clear()
 
 
 def _abort(socket):
