@@ -138,6 +138,19 @@ async def test_the_upstream_session_is_rebuilt(site, far, relay, dialect, live, 
     assert wire.text == "12"
 
 
+@both_dialects
+async def test_an_answer_is_asked_for_again_if_its_session_ends_first(site, far, relay, dialect):
+    await far.worker(model := Puppet())
+    await relay(dialect)
+    wire = await call(site)
+    await wire.say("one")
+    (first,) = await until(lambda: model.told["respond"])
+    await far.store.end(first.session.id, "operator_close")
+    await until(lambda: len(model.told["respond"]) == 2 and model.told["close"])
+    model.play("1", None)
+    assert ((await done(wire))["status"], wire.text) == ("completed", "1")
+
+
 async def test_a_drain_carries_a_live_utterance_to_the_next_upstream_session(site, far, relay):
     await far.worker(Parrot())
     worker, wire = await relay("duplex", live=True), await call(site)

@@ -110,7 +110,7 @@ class Upstream:
                 await self.send("session.event_ack", server_event_seq=acked)
             if event.type == "session.created":
                 self._greeting = event
-            elif event.type in _ENDINGS:
+            elif _is_end(event):
                 self._greeting = None
                 raise Lost("ended the session")
             elif event.type == "error":
@@ -155,3 +155,9 @@ class Upstream:
 
 async def _send(socket: aiohttp.ClientWebSocketResponse, type: str, **fields: object) -> None:
     await socket.send_frame(msgspec.json.encode({"type": type, **fields}), aiohttp.WSMsgType.TEXT)
+
+
+def _is_end(event: Event) -> bool:
+    """The GA dialect has no event for an end, so it comes as an error: Stayline's, or OpenAI's."""
+    has_expired = isinstance(event.error, Problem) and event.error.code == "session_expired"
+    return event.type in _ENDINGS or event.event_id == "evt_end" or has_expired

@@ -51,6 +51,7 @@ class Identified(Struct):
 
 class Event(Struct):
     type: str
+    event_id: str | None = None
     server_event_seq: int | None = None
     session: Identified | None = None
     resume_token: str | None = None
