@@ -47,6 +47,8 @@ class ShardKeys:
         self.tenancies = f"{self._base}:tenancies"
         self.opens = f"{self._base}:opens"
         self.mints = f"{self._base}:mints"
+        self.nothing = self.feed(None)
+        """A key that never exists."""
         self.of_fleet = [self.shard, self.processes, self.fleet, self.present]
 
     def lease(self, session_id: str) -> str:

@@ -97,12 +97,12 @@ class Link:
             if not isinstance(error, exceptions.RedisError | OSError | Unavailable):
                 raise
             self._failures.inc()
-            self._topology.note_failure()
+            self._topology.note_failure(self._slot)
             cause = str(error) or silence
             raise Unavailable(f"Cannot use Redis at {self._topology.endpoint}: {cause}") from None
         self._deadline = None
         if not refusals.isdisjoint(_WRONG_SERVER):
-            self._topology.note_failure()
+            self._topology.note_failure(self._slot)
             if "MOVED" in refusals and (endpoint := self._topology.endpoint).kind != "cluster":
                 raise Unavailable(f"{endpoint} is a node of a Cluster: use redis+cluster://")
             if "READONLY" in refusals:

@@ -17,7 +17,7 @@ from broker.fleet import Member
 from broker.keys import ShardKeys
 from broker.lease import milliseconds
 from broker.pulse import Pulse
-from broker.refusals import Unavailable
+from broker.refusals import those_that_answer
 from broker.store import Store
 from broker.topology import Topology, watching
 
@@ -113,13 +113,7 @@ class Liveness:
             )
             self._pulses.append(pulse)
             tasks.start_soon(pulse.run)
-        beats = (pulse.beat() for pulse in self._pulses)
-        failures = [
-            failure for failure in await asyncio.gather(*beats, return_exceptions=True) if failure
-        ]
-        for failure in failures:
-            if len(failures) == len(self._pulses) or not isinstance(failure, Unavailable):
-                raise failure
+        await those_that_answer(pulse.beat() for pulse in self._pulses)
 
     def _describe(self) -> Member | None:
         if (stalled := self._stall()) > self._stall_limit or self._leaving.is_set():

@@ -43,6 +43,8 @@ class FindDue(Message, kw_only=True):
     """What each process's presence channel starts with."""
     witness: str | None = None
     """The caller, if it may judge who is absent."""
+    reconnected: bool | None = None
+    """The caller lost this shard lately, so the others may only be slower to come back."""
     new_primary: bool | None = None
 
 

@@ -10,8 +10,7 @@ from broker import messages
 from broker.hold import Home
 from broker.holdings import Holdings
 from broker.lease import Route
-from broker.messages import Reply
-from broker.refusals import Unavailable
+from broker.refusals import those_that_answer
 from broker.store import Store
 from broker.tenure import Tenure
 
@@ -62,22 +61,13 @@ class ModelQueue:
     async def look(self, used: int, slots: int) -> Offer:
         overdue = self._looks_in_vain >= _PATIENT_LOOKS
         look = messages.Look(process=self._process, used=used, slots=slots, at_least=int(overdue))
-        replies = await asyncio.gather(
-            *(
-                self._store.script_once(
-                    "offer",
-                    [shard.processes, shard.queue(self._model), shard.loads(self._model)],
-                    look,
-                )
-                for shard in self._store.reachable()
-            ),
-            return_exceptions=True,
+        replies = await those_that_answer(
+            self._store.script_once(
+                "offer", [shard.processes, shard.queue(self._model), shard.loads(self._model)], look
+            )
+            for shard in self._store.reachable()
         )
-        offers = [reply.offer for reply in replies if isinstance(reply, Reply) and reply.offer]
-        # One shard that is away must not keep the others' sessions waiting.
-        for reply in replies:
-            if isinstance(reply, BaseException) and not (offers and isinstance(reply, Unavailable)):
-                raise reply
+        offers = [reply.offer for reply in replies if reply.offer]
         queued = sorted((one.score, one.session) for offer in offers for one in offer.queued)
         # Each shard works out the share from the same loads, so their answers do not add up.
         share = max(len(offer.queued) for offer in offers)

@@ -36,7 +36,7 @@ class Reaper:
     ) -> None:
         self._store = store
         self._witness = witness
-        self._timeout_ms = milliseconds(liveness_timeout)
+        self._timeout, self._timeout_ms = liveness_timeout, milliseconds(liveness_timeout)
         self._pause = min(_LONGEST_PAUSE, liveness_timeout / 6)
         self._primaries: dict[int, str] = {}
         self._alarm = asyncio.Event()
@@ -63,18 +63,17 @@ class Reaper:
         primary = store.primary_of(shard)
         if is_new := self._primaries.setdefault(shard.number, primary) != primary:
             _log.info("new primary", shard=shard.number, server=primary)
-        # After a reconnect the others may be absent only because they are not back yet.
-        was_away = store.topology.has_failed_within(self._timeout_ms / 1000)
         find = messages.FindDue(
             timeout_ms=self._timeout_ms,
             limit=BATCH,
             channels=shard.presence(""),
-            witness=None if was_away else self._witness(shard),
+            witness=self._witness(shard),
+            reconnected=store.topology.has_failed_within(self._timeout, shard.shard) or None,
             new_primary=is_new or None,
         )
         # While a slot moves, a script fails if one of its keys is absent, as heartbeats then do.
         # This one must fail with them, or the shard would not know that it had been away.
-        keys = [*shard.of_fleet, shard.holdings, shard.deadlines, shard.feed(None)]
+        keys = [*shard.of_fleet, shard.holdings, shard.deadlines, shard.nothing]
         due = await store.script_once("due", keys, find)
         self._primaries[shard.number] = primary
         is_alarming = due.holdings or (due.wait_ms or math.inf) < _DEATH_IS_NEAR_MS

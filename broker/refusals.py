@@ -1,7 +1,13 @@
 """What each refusal by Redis or a script means to its caller."""
 
+import asyncio
+from collections.abc import Awaitable, Iterable
+from typing import TypeVar
+
 from broker.messages import Reply
 from stayline import StaylineError
+
+_T = TypeVar("_T")
 
 _ERRORS = {
     "unknown_session": ("unknown_session", "No such session: it never existed, or has expired"),
@@ -21,6 +27,16 @@ class Unavailable(StaylineError):
 
     def __init__(self, message: str, code: str = "redis_unavailable") -> None:
         super().__init__(code, message, retryable=True)
+
+
+async def those_that_answer(calls: Iterable[Awaitable[_T]]) -> list[_T]:
+    """One call to each shard. A shard that is away fails them only if all are."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    answers = [result for result in results if not isinstance(result, BaseException)]
+    for result in results:
+        if isinstance(result, BaseException) and not (answers and isinstance(result, Unavailable)):
+            raise result
+    return answers
 
 
 class RateLimited(StaylineError):

@@ -20,7 +20,8 @@ async def take_socket(store: Store, call: messages.Resume, route: Route) -> Leas
             return reply.lease
         if reply.outcome not in ("cursor_ahead", "cursor_unseen") or reply.lease is None:
             raise error_for(reply)
-        if not (reply.was_away or store.topology.has_failed_within(_DOUBT_SECONDS)):
+        key = store.shard(call.session).shard
+        if not (reply.was_away or store.topology.has_failed_within(_DOUBT_SECONDS, key)):
             raise error_for(reply)
         if reply.outcome == "cursor_unseen" or reply.lease.worker is None:
             await store.end(call.session, "state_lost")

@@ -79,7 +79,7 @@ class ServedShards:
         feed = FeedReader(
             Link(store.topology, shard.shard, "feed", timeout=self._liveness.timeout),
             shard.feed(self._process),
-            shard.feed(None),
+            shard.nothing,
             None if model is None else shard.bell(model),
             on_copy=holdings.route,
             on_hole=partial(holdings.catch_up, shard),

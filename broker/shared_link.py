@@ -66,8 +66,7 @@ class SharedLink:
             if any(call.replicated for call in calls) and await self._can_wait():
                 # WAIT covers only what its own connection wrote.
                 *replies, copies = await self._link.pipeline([*commands, ("WAIT", 1, _WAIT_MS)])
-                if copies != 1:
-                    self._note_wait(copies)
+                self._note_wait(copies)
             else:
                 replies = await self._link.pipeline(commands)
         except Unavailable as error:

@@ -37,7 +37,7 @@ class Topology:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.followers: WeakSet[Follower] = WeakSet()
-        self._failed_at = -math.inf
+        self._failed_at: dict[int, float] = {}
         self._failed = asyncio.Event()
 
     def slot(self, key: str) -> int:
@@ -51,12 +51,15 @@ class Topology:
     def count_primaries(self) -> int:
         return 1
 
-    def note_failure(self) -> None:
-        self._failed_at = time.monotonic()
+    def note_failure(self, slot: int) -> None:
+        self._failed_at[slot] = time.monotonic()
         self._failed.set()
 
-    def has_failed_within(self, seconds: float) -> bool:
-        return time.monotonic() - self._failed_at < seconds
+    def has_failed_within(self, seconds: float, key: str | None = None) -> bool:
+        """Whether a link to this key's slot has, or to any."""
+        slots = self._failed_at if key is None else [self.slot(key)]
+        since = time.monotonic() - seconds
+        return any(self._failed_at.get(slot, -math.inf) > since for slot in slots)
 
     def reconnect_all(self) -> None:
         """A managed Redis fails over by moving its name, while old connections stay put."""

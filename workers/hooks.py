@@ -1,6 +1,7 @@
 """Which of an adapter's optional methods it has."""
 
 import inspect
+from functools import cache
 
 from stayline import Adapter
 
@@ -13,6 +14,7 @@ def overrides(adapter: Adapter, method: str) -> bool:
     return own is not getattr(Adapter, method) and not is_namesake(type(adapter), method)
 
 
+@cache
 def is_namesake(kind: type[Adapter], method: str) -> bool:
     """Whether it has the name of a younger hook, but could not be called as one."""
     if method not in YOUNGER:

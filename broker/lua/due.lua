@@ -29,11 +29,13 @@ end
 hear(shard, call.timeout_ms)
 -- Processes find a new primary at different times.
 if call.new_primary then redis.call('HSET', shard, 'back_at', now) end
-if call.witness and is_present(call.channels .. call.witness) then roll_call() end
+if call.witness and not call.reconnected and is_present(call.channels .. call.witness) then
+  roll_call()
+end
 
 local orphans = {}
-local dead = redis.call('ZRANGE', processes, '-inf', death_line(shard, call.timeout_ms),
-                        'BYSCORE', 'LIMIT', 0, call.limit)
+local line = call.reconnected and 0 or death_line(shard, call.timeout_ms)
+local dead = redis.call('ZRANGE', processes, '-inf', line, 'BYSCORE', 'LIMIT', 0, call.limit)
 for _, process in ipairs(dead) do
   if #orphans >= call.limit then break end
   local held = redis.call('ZRANGE', holdings, '[' .. process .. '/', '(' .. process .. '0',

@@ -107,6 +107,16 @@ async def test_whoever_has_just_reconnected_finds_nobody_absent(store, has_recon
     async with Link(store.topology, shard.shard, "presence") as link:
         await link.call(("SSUBSCRIBE", shard.presence("witness")))
         if has_reconnected:
-            store.topology.note_failure()
+            store.topology.note_failure(0)
         await Reaper(store, 3600, lambda shard: "witness").reap_batch(shard)
     assert await store.command("SISMEMBER", shard.present, "late") == has_reconnected
+
+
+@pytest.mark.parametrize("has_reconnected", [False, True])
+async def test_whoever_has_just_reconnected_finds_only_those_dead_who_left(store, has_reconnected):
+    shard = store.shards[0]
+    await store.command("ZADD", shard.processes, 2**40, "slow", 0, "left")
+    if has_reconnected:
+        store.topology.note_failure(0)
+    await Reaper(store, 3600).reap_batch(shard)
+    assert await store.command("ZRANGE", shard.processes, 0, -1) == [b"slow"] * has_reconnected

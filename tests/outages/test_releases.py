@@ -10,7 +10,7 @@ from tests.support.command import run
 from tests.support.waiting import lease_where
 from tests.support.wire import DELTA
 
-PREVIOUS = "56d7c66"
+PREVIOUS = "453e50d"
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ async def test_calls_move_between_releases(stack, site, older):
         await stop(old_gateway)
         await upgraded.process.kill()
         await all_hear_more(callers)
-    # Its second worker wrote nothing, and its third keeps no record of writers.
+    # Its second worker wrote nothing.
     await lease_where(site.store, quiet.session_id, term=3)
     await quiet.append(b"aa")
     await quiet.until(DELTA)
