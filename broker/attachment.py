@@ -57,7 +57,7 @@ class Attachment(Hold):
         if command is None and self._unsent and self._unsent[-1].command is None:
             self._unsent.pop()
         self._unsent.append(_Unsent(command, client_seq, activity, close_reason))
-        self._unstored_bytes += byte_size(command or "")
+        self.unstored_bytes += byte_size(command or "")
         self._home.commits.enqueue(self)
 
     async def touch(self, activity: Activity) -> None:

@@ -1,6 +1,7 @@
 """Reads one process's feed on one shard. A feed is only the fast path: logs are the truth."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import structlog
 
 from broker.link import Backoff, Command, Link, checked
 from broker.messages import Copy
-from broker.metrics import FEED_RESYNCS
+from broker.metrics import FEED_RESYNCS, HOP_SECONDS
 from stayline import StaylineError
 
 _log = structlog.get_logger()
@@ -31,12 +32,15 @@ class FeedReader:
         absent_key: str,
         bell: str | None,
         *,
+        hop: str,
         on_copy: Callable[[Copy], None],
         on_hole: Callable[[], None],
         on_bell: Callable[[], None],
         on_connection: Callable[[bool], None],
         on_second: Callable[[], None],
     ) -> None:
+        self._hop = HOP_SECONDS.labels(hop)
+        self._clock_offset = 0.0
         self._connected = False
         self._on_connection = on_connection
         self._on_second = on_second
@@ -70,7 +74,7 @@ class FeedReader:
         # A new connection may lead to a Redis that remembers less, so start over. The first
         # entry then shows as a hole, and a copy that comes twice is skipped by its number.
         self._position, self._last_ring = 0, b"0-0"
-        await self._link.call(self._probe)
+        await self._check()
         self._connected = True
         self._on_connection(True)
         self._resync()
@@ -78,7 +82,7 @@ class FeedReader:
         trimmed_to, trimmed_at, ticked_at = 0, loop.time(), loop.time()
         while True:
             if loop.time() - ticked_at >= 1:
-                await self._link.call(self._probe)
+                await self._check()
                 ticked_at = loop.time()
                 self._on_second()
             commands = [self._read_command()]
@@ -93,6 +97,14 @@ class FeedReader:
                     self._last_ring = entries[-1][0]
                     self._on_bell()
 
+    async def _check(self) -> None:
+        """Also reads Redis's clock, since this host's own may be far from it."""
+        asked_at = time.monotonic()
+        _, (seconds, microseconds) = map(
+            checked, await self._link.pipeline([self._probe, ("TIME",)])
+        )
+        self._clock_offset = int(seconds) + int(microseconds) / 1e6 - asked_at
+
     def _read_command(self) -> Command:
         read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000, "STREAMS")
         if self._bell is None:
@@ -105,7 +117,10 @@ class FeedReader:
             if number != self._position + 1:
                 self._resync()
             self._position = number
-            for copy in _decode(packed):
+            copies = _decode(packed)
+            if copies and (stored_at := copies[0].stored_at):
+                self._hop.observe(max(time.monotonic() + self._clock_offset - stored_at, 0))
+            for copy in copies:
                 self._on_copy(copy)
 
     def _resync(self) -> None:

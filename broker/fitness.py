@@ -11,14 +11,17 @@ from stayline import StaylineError
 _log = structlog.get_logger()
 
 
+def parse_info(reply: bytes) -> dict[str, str]:
+    return dict(re.findall(r"^(\w+):(.*?)\r?$", reply.decode(errors="replace"), re.MULTILINE))
+
+
 async def warn_of_eviction(store: Store) -> None:
     for shard in store.one_per_server:
         with suppress(StaylineError):
-            info = (await store.command("INFO", "memory", beside=shard.shard)).decode()
-            policy = re.search(r"^maxmemory_policy:(\S+)", info, re.MULTILINE)
-            if policy and policy[1] != "noeviction":
+            info = parse_info(await store.command("INFO", "memory", beside=shard.shard))
+            if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
                 _log.warning(
                     "Redis may evict live sessions: set maxmemory-policy to noeviction",
-                    policy=policy[1],
+                    policy=policy,
                     server=store.primary_of(shard),
                 )

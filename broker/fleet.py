@@ -2,14 +2,17 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
 from broker import messages
+from broker.keys import lex_range
 from broker.lease import milliseconds
 from broker.store import Store
+from stayline import StaylineError
 
 Role = Literal["gateway", "worker"]
 State = Literal["serving", "draining", "falling_asleep", "asleep", "hung", "dead"]
@@ -25,6 +28,9 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     state: str
     model: str | None = None
     slots: int | None = None
+    url: str | None = None
+    """Where a gateway's clients connect."""
+    admin: str | None = None
     shards: int = 0
     """How many it serves."""
     suspects: int = 0
@@ -66,10 +72,21 @@ async def members(store: Store, role: Role) -> list[Listed]:
     return [Listed(p, found[p], count) for p, count in zip(wanted, counts, strict=True)]
 
 
+def named(listed: list[Listed], names: Sequence[str], role: Role) -> dict[str, str]:
+    """The processes of these names, or all if none is given, each with its name."""
+    known = {one.process: one.member.name for one in listed}
+    if not known:
+        raise StaylineError("unknown_name", f"No {role} is alive")
+    for name in names:
+        if name not in known.values():
+            message = f"No live {role} is named {name!r}. There are: {', '.join(known.values())}"
+            raise StaylineError("unknown_name", message)
+    return {process: name for process, name in known.items() if not names or name in names}
+
+
 async def held_by(store: Store, process: str) -> int:
     counts = (
-        store.command("ZLEXCOUNT", shard.holdings, f"[{process}/", f"({process}0")
-        for shard in store.shards
+        store.command("ZLEXCOUNT", shard.holdings, *lex_range(process)) for shard in store.shards
     )
     return sum(await asyncio.gather(*counts))
 

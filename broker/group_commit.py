@@ -1,6 +1,7 @@
 """Group commit: what gathered while one script was in flight goes out in the next."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
@@ -10,6 +11,7 @@ import structlog
 from broker.keys import ShardKeys
 from broker.link import Backoff, Link
 from broker.messages import Batch, Write, WriteResult
+from broker.metrics import HOP_SECONDS
 from broker.scripts import run_script
 from stayline import StaylineError
 
@@ -32,8 +34,16 @@ class GroupCommit:
     """Writers take turns, one write each, so a busy session cannot crowd out a quiet one."""
 
     def __init__(
-        self, link: Link, shard: ShardKeys, script: str, on_reconnect: Callable[[], None]
+        self,
+        link: Link,
+        shard: ShardKeys,
+        script: str,
+        *,
+        hop: str,
+        on_reconnect: Callable[[], None],
     ) -> None:
+        self._hop = HOP_SECONDS.labels(hop)
+        self._waiting_since = 0.0
         self._on_reconnect = on_reconnect
         self._link = link
         self._shard = shard
@@ -42,8 +52,10 @@ class GroupCommit:
         self._work = asyncio.Event()
 
     def enqueue(self, writer: Writer) -> None:
+        if not self._queue:
+            self._waiting_since = time.monotonic()
+            self._work.set()
         self._queue[writer] = None
-        self._work.set()
 
     async def run(self) -> None:
         async with self._link:
@@ -52,11 +64,11 @@ class GroupCommit:
                 await self._link.call(("PING",))
             while True:
                 await self._work.wait()
-                writers, writes = self._gather()
+                since, (writers, writes) = self._waiting_since, self._gather()
                 if writes:
-                    for writer, result in zip(
-                        writers, await self._send(writers, writes), strict=True
-                    ):
+                    results = await self._send(writers, writes)
+                    self._hop.observe(time.monotonic() - since)
+                    for writer, result in zip(writers, results, strict=True):
                         writer.settle(result)
 
     def _gather(self) -> tuple[list[Writer], list[Write]]:
@@ -69,7 +81,9 @@ class GroupCommit:
                 writes.append(write)
                 entries += len(write.entries) or 1
                 size += sum(map(len, write.entries))
-        if not self._queue:
+        if self._queue:
+            self._waiting_since = time.monotonic()
+        else:
             self._work.clear()
         return writers, writes
 

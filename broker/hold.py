@@ -13,11 +13,13 @@ from msgspec.structs import replace
 
 from broker import messages
 from broker.chores import Spawn
+from broker.fleet import Member
 from broker.group_commit import GroupCommit
 from broker.lease import Counter, Lease
 from broker.log_reader import HEALING_POLL, HEALING_POLLS, Deliver, LogReader
+from broker.logs import fences_of
 from broker.messages import Copy, LogName, Write, WriteResult
-from broker.metrics import LOST_TAILS
+from broker.metrics import FENCE_REFUSALS, LOST_TAILS
 from broker.store import Store
 from broker.tail import Tail, Tails
 from stayline import StaylineError
@@ -46,6 +48,7 @@ class Home(NamedTuple):
     """What a hold needs from its process."""
 
     store: Store
+    member: Member
     commits: GroupCommit
     tails: Tails
     spawn: Spawn
@@ -62,6 +65,7 @@ class Hold(ABC):
         """As last read, which is not on every write."""
         self.session_id = lease.id
         self.fence = lease.fence(self.counter)
+        self._fences = fences_of(lease)
         self.loss: Loss | None = None
         self.is_level = False
         """Whether `listen` can do without reading the log, since the feed will bring all."""
@@ -81,7 +85,7 @@ class Hold(ABC):
         self._settled = asyncio.Event()
         # An upper bound on the log's unconsumed bytes. Redis is asked only when it looks high.
         self._stored_backlog = 0
-        self._unstored_bytes = 0
+        self.unstored_bytes = 0
 
     # Reading
 
@@ -107,6 +111,7 @@ class Hold(ABC):
     def offer(self, copy: Copy) -> None:
         if copy.writer is not None:
             self._expect(copy.writer)
+            self._fences.note("term" if self.counter == "generation" else "generation", copy.fence)
         if self._reader is not None:
             self._reader.offer(copy)
         self.is_level = False
@@ -160,7 +165,7 @@ class Hold(ABC):
         self._written = write.reaches
         if write.reaches >= write.position:
             self._tail.keep(write, size + write.other_bytes)
-        self._unstored_bytes -= size
+        self.unstored_bytes -= size
         self._stored_backlog += size
 
     def next_write(self) -> Write | None:
@@ -194,6 +199,8 @@ class Hold(ABC):
                 self._paused, self._early_polls = True, self._early_polls + 1
                 asyncio.get_running_loop().call_later(HEALING_POLL, self._go_on)
             case "fenced" | "ended":
+                if result.outcome == "fenced":
+                    FENCE_REFUSALS.labels(self.counter).inc()
                 self._refused = True
                 self.catch_up()
             case _:
@@ -220,7 +227,7 @@ class Hold(ABC):
             await self._next_settle()
 
     def may_be_over(self, limit: int) -> bool:
-        return self._stored_backlog + self._unstored_bytes >= limit
+        return self._stored_backlog + self.unstored_bytes >= limit
 
     async def wait_under(self, limit: int) -> None:
         """Wait until the other end has fewer than `limit` bytes left to consume."""
@@ -255,11 +262,17 @@ class Hold(ABC):
             self.restate()
             await self.flush()
 
-    async def let_go(self) -> None:
-        """Give this end up, so that another can take it. Flush first to lose nothing."""
-        await self._let_go(messages.LetGo(session=self.session_id, fence=self.fence))
+    async def let_go(self, why: str | None = None) -> None:
+        """Give this end up, so that another can take it. Flush first to lose nothing.
+
+        `why` is for the timeline, which otherwise has the state that this process is in.
+        """
+        await self._let_go(messages.LetGo(session=self.session_id, fence=self.fence, why=why))
 
     async def _let_go(self, call: messages.LetGo) -> None:
+        member = self._home.member
+        if call.why is None and member.state != "serving":
+            call.why = f"{member.role}_{member.state}"
         if self.loss is None:
             try:
                 lease = (await self._when_whole(call)).lease

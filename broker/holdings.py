@@ -10,7 +10,7 @@ from itertools import chain
 from broker import messages
 from broker.chores import Spawn
 from broker.hold import Hold
-from broker.keys import ShardKeys
+from broker.keys import ShardKeys, lex_range
 from broker.lease import Counter, new_owner
 from broker.store import Store
 from stayline import StaylineError
@@ -39,6 +39,9 @@ class Holdings:
     def __len__(self) -> int:
         return len(self._holds)
 
+    def __iter__(self) -> Iterator[Hold]:
+        return chain.from_iterable(self._holds.values())
+
     def add(self, hold: Hold) -> None:
         self._holds[hold.session_id] = [*self._holds.get(hold.session_id, ()), hold]
 
@@ -63,7 +66,7 @@ class Holdings:
             hold.restate()
 
     def _in(self, shard: ShardKeys) -> list[Hold]:
-        return [hold for holds in self._holds.values() for hold in holds if hold.shard is shard]
+        return [hold for hold in self if hold.shard is shard]
 
     @contextmanager
     def acquiring(self, session_id: str, *, opening: bool = False) -> Iterator[Acquisition]:
@@ -96,7 +99,7 @@ class Holdings:
             call = (
                 messages.End(session=session_id, reason="abandoned", fence=fence)
                 if end
-                else messages.LetGo(session=session_id, fence=fence)
+                else messages.LetGo(session=session_id, fence=fence, why="not_held")
             )
             await self._store.attempt(call, lease.route)
 
@@ -117,7 +120,7 @@ class Holdings:
 
     async def _stored(self, shard: ShardKeys) -> set[str]:
         sessions: set[str] = set()
-        start, stop = f"[{self._process}/", f"({self._process}0"
+        start, stop = lex_range(self._process)
         while page := await self._store.command(
             "ZRANGE", shard.holdings, start, stop, "BYLEX", "LIMIT", 0, _PAGE
         ):

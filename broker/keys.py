@@ -4,10 +4,16 @@ import re
 import secrets
 
 from broker.lease import Route
+from stayline import StaylineError
 
 LAYOUT_VERSION = 1
 
 _SESSION_ID = re.compile(r"sess_(0|[1-9][0-9]{0,3})_[0-9a-f]{24}")
+
+
+def check_prefix(prefix: str) -> None:
+    if not re.fullmatch(r"[\w.:-]+", prefix):
+        raise StaylineError("invalid_prefix", "A prefix holds only letters, digits and _ . : -")
 
 
 def layout_key(prefix: str) -> str:
@@ -32,6 +38,11 @@ def process_name(process_id: str) -> str:
     return process_id.rpartition("@")[0]
 
 
+def lex_range(owner: str) -> tuple[str, str]:
+    """The bounds of a sorted set's members that are written `OWNER/...`."""
+    return f"[{owner}/", f"({owner}0"
+
+
 class ShardKeys:
     """One shard's keys. They share a hash tag, so one script may touch any of them."""
 
@@ -47,6 +58,9 @@ class ShardKeys:
         self.tenancies = f"{self._base}:tenancies"
         self.opens = f"{self._base}:opens"
         self.mints = f"{self._base}:mints"
+        self.ended = f"{self._base}:ended"
+        self.totals = f"{self._base}:totals"
+        self.reporter = f"{self._base}:reporter"
         self.nothing = self.feed(None)
         """A key that never exists."""
         self.of_fleet = [self.shard, self.processes, self.fleet, self.present]
@@ -65,6 +79,15 @@ class ShardKeys:
 
     def cache(self, session_id: str) -> str:
         return f"{self._base}:session:{session_id}:cache"
+
+    def timeline(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:timeline"
+
+    def summary(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:summary"
+
+    def detached(self, model: str) -> str:
+        return f"{self._base}:detached:{model}"
 
     def queue(self, model: str) -> str:
         return f"{self._base}:queue:{model}"
@@ -108,7 +131,12 @@ class ShardKeys:
             self.bell(route.model),
             self.feed(route.gateway),
             self.feed(route.worker),
+            self.detached(route.model),
             self.tenancies,
             self.opens,
             self.cache(session_id),
+            self.timeline(session_id),
+            self.summary(session_id),
+            self.ended,
+            self.totals,
         ]

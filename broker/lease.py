@@ -52,6 +52,7 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     takeover: float = 30
     close: float = 10
     max_length: float | None = 4 * 3600
+    timeline_ttl: float = 3600
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
@@ -91,9 +92,11 @@ class Lease(Struct, frozen=True, kw_only=True):
     opened_at: int
     active_at: int
     activity: str
+    claimed_at: int | None = None
     detached_at: int | None = None
     closing_at: int | None = None
     ended_at: int | None = None
+    purged_at: int | None = None
     operations: str | None = None
     progress: str | None = None
     crashes: int = 0

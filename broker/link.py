@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
 from broker.endpoint import Address
-from broker.metrics import REDIS_FAILURES
+from broker.metrics import REDIS_ERROR_CODES, REDIS_ERRORS, REDIS_FAILURES, REDIS_SECONDS
 from broker.refusals import Unavailable
 from broker.topology import Topology
 from stayline import StaylineError
@@ -49,6 +50,7 @@ class Link:
         self._slot = topology.slot(key)
         self._timeout = timeout
         self._failures = REDIS_FAILURES.labels(name)
+        self._seconds = REDIS_SECONDS.labels(name)
         self._connection: AbstractConnection | None = None
         self._address: Address | None = None
         self._deadline: asyncio.Timeout | None = None
@@ -85,6 +87,7 @@ class Link:
         # redis-py would first encode each argument in Python, and a batch has hundreds.
         packed = b"".join(map(_pack, map(tuple, commands)))
         allowed = self._timeout + blocks_for + len(packed) / _SLOWEST_BYTES_PER_SECOND
+        began = time.monotonic()
         try:
             if self._broken_off:
                 raise TimeoutError
@@ -101,6 +104,8 @@ class Link:
             cause = str(error) or silence
             raise Unavailable(f"Cannot use Redis at {self._topology.endpoint}: {cause}") from None
         self._deadline = None
+        if not blocks_for:
+            self._seconds.observe(time.monotonic() - began)
         if not refusals.isdisjoint(_WRONG_SERVER):
             self._topology.note_failure(self._slot)
             if "MOVED" in refusals and (endpoint := self._topology.endpoint).kind != "cluster":
@@ -121,7 +126,10 @@ class Link:
                 replies.append(await connection.read_response())
             except exceptions.ResponseError as error:
                 replies.append(error)
-                refusals.add(error.status_code)
+                refusals.add(code := error.status_code)
+                # A script that Redis lacks is simply sent.
+                if not isinstance(error, exceptions.NoScriptError):
+                    REDIS_ERRORS.labels(code if code in REDIS_ERROR_CODES else "other").inc()
         return replies, refusals
 
     async def is_quiet_for(self, seconds: float) -> bool:

@@ -121,6 +121,8 @@ class LogReader:
             return None
         if lease is None:
             return self._broken()
+        if lease.purged_at is not None:
+            return self._caught_up(lease)
         head = lease.events_head if self._log == "events" else lease.commands_head
         writer = writer_of(self._writers(lease), self.cursor)
         if None not in (writer, self.read_from) and writer != self.read_from:

@@ -74,6 +74,18 @@ class Mint(Message, kw_only=True):
     per_minute: int
 
 
+class Count(Message, kw_only=True):
+    model: str
+
+
+class Volunteer(Message, kw_only=True):
+    process: str
+
+
+class AskPermissions(Message, kw_only=True):
+    commands: dict[str, list[str]]
+
+
 class Stow(Message, kw_only=True):
     fence: Fence
     field: str
@@ -100,6 +112,7 @@ class Open(ControlCall, kw_only=True):
     takeover_timeout_ms: int
     close_timeout_ms: int
     max_length_ms: int | None = None
+    timeline_ttl_ms: int | None = None
     max_sessions: int | None = None
     opens_per_minute: int | None = None
 
@@ -116,6 +129,7 @@ class Resume(ControlCall, kw_only=True):
     token: str
     new_token: str
     cursor: int
+    channels: str | None = None
 
 
 class Touch(ControlCall, kw_only=True):
@@ -130,6 +144,7 @@ class Acknowledge(ControlCall, kw_only=True):
 
 class LetGo(ControlCall, kw_only=True):
     fence: Fence
+    why: str | None = None
     hung_for_ms: int | None = None
     crashed: bool | None = None
     written: int | None = None
@@ -141,6 +156,10 @@ class End(ControlCall, kw_only=True):
     retryable: bool | None = None
     fence: Fence | None = None
     written: int | None = None
+
+
+class Purge(ControlCall, kw_only=True):
+    reason: str
 
 
 class Expire(ControlCall, kw_only=True):
@@ -259,6 +278,13 @@ class ShardOffer(Message, kw_only=True):
     overdue_suspects: list[str] = []
 
 
+class ShardCensus(Message, kw_only=True):
+    queued: int
+    detached: int
+    longest_wait_ms: int
+    ended: dict[str, int]
+
+
 class Reply(Message, kw_only=True):
     """Any script's answer. The head of each script says which fields it fills."""
 
@@ -275,6 +301,8 @@ class Reply(Message, kw_only=True):
     orders: list[str] = []
     offer: ShardOffer | None = None
     layout: Layout | None = None
+    census: ShardCensus | None = None
+    denied: list[str] = []
     was_away: bool = False
 
 
@@ -286,3 +314,7 @@ class Copy(Message, kw_only=True):
     entries: list[str] = []
     writer: str | None = None
     owner: str | None = None
+    fence: int | None = None
+    """The writer's generation or term, which comes with its name."""
+    stored_at: float | None = None
+    """In seconds on Redis's clock, on the first copy of a feed entry."""

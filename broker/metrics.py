@@ -1,19 +1,54 @@
-"""What every process reports about its use of Redis."""
+"""What every process reports about itself and its use of Redis."""
 
-from prometheus_client import Counter
+from typing import TypeVar
 
+from prometheus_client import Counter, Gauge, Histogram
+
+_Labelled = TypeVar("_Labelled", Counter, Histogram)
+
+BRIEF_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+def from_zero(metric: _Labelled, *values: str) -> _Labelled:
+    """Prometheus sees no increase in a series whose first sample is already 1."""
+    for value in values:
+        metric.labels(value)
+    return metric
+
+
+REDIS_SECONDS = Histogram(
+    "stayline_redis_call_seconds", "Round trips to Redis", ["link"], buckets=BRIEF_SECONDS
+)
 REDIS_FAILURES = Counter(
     "stayline_redis_failures_total", "Calls to Redis that got no answer", ["link"]
+)
+REDIS_ERROR_CODES = ("OOM", "NOPERM", "READONLY", "MOVED", "CLUSTERDOWN", "NOREPLICAS", "other")
+REDIS_ERRORS = from_zero(
+    Counter("stayline_redis_errors_total", "Commands that Redis refused", ["code"]),
+    *REDIS_ERROR_CODES,
 )
 FEED_RESYNCS = Counter(
     "stayline_feed_resyncs_total", "Times that all sessions caught up from their logs"
 )
-REAPED = Counter(
-    "stayline_reaped_total", "Sessions expired, or taken from a dead process", ["action"]
+REAPED = from_zero(
+    Counter("stayline_reaped_total", "Sessions expired, or taken from a dead process", ["action"]),
+    *("expired", "evicted"),
 )
 UNREPLICATED = Counter(
     "stayline_redis_unreplicated_total", "Waits for a replica that timed out or were denied"
 )
-LOST_TAILS = Counter(
-    "stayline_lost_tails_total", "Times that Redis had forgotten a session's writes", ["outcome"]
+LOST_TAILS = from_zero(
+    Counter("stayline_lost_tails_total", "Times that Redis had forgotten writes", ["outcome"]),
+    *("rewritten", "state_lost"),
+)
+FENCE_REFUSALS = from_zero(
+    Counter("stayline_fence_refusals_total", "Writes of a replaced holder", ["fence"]),
+    *("generation", "term"),
+)
+HOP_SECONDS = Histogram(
+    "stayline_hop_seconds", "A batch's way into or out of Redis", ["hop"], buckets=BRIEF_SECONDS
+)
+BACKLOG = Gauge("stayline_backlog_bytes", "What waits in this process", ["waits_for"])
+LOOP_LAG = Histogram(
+    "stayline_event_loop_lag_seconds", "How late a timer fires", buckets=BRIEF_SECONDS
 )

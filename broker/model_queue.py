@@ -89,6 +89,6 @@ class ModelQueue:
             reply = await self._store.attempt(call, Route(self._model))
             if reply.outcome != "ok" or reply.lease is None:
                 return None
-            tenure = Tenure(self._home(session_id), reply.lease)
+            tenure = Tenure(self._home(session_id), reply.lease, reply.wait_ms or 0)
             self._holdings.add(tenure)
             return tenure

@@ -16,9 +16,11 @@ from broker.fitness import warn_of_eviction
 from broker.fleet import Member, Role, State
 from broker.hold import Home
 from broker.holdings import Acquisition, Holdings
-from broker.keys import new_process_id, new_session_id, shard_of
+from broker.keys import lex_range, new_process_id, new_session_id, shard_of
+from broker.lag import watch_lag
 from broker.lease import Lease, Quota, Route, Timeouts, digest, milliseconds, new_token
 from broker.liveness import Liveness
+from broker.metrics import BACKLOG
 from broker.model_queue import ModelQueue
 from broker.orders import Orders
 from broker.refusals import error_for
@@ -71,6 +73,8 @@ class Broker:
             rewrite_window=rewrite_window,
         )
         tasks.start_soon(self.holdings.run)
+        tasks.start_soon(watch_lag)
+        BACKLOG.labels("redis").set_function(lambda: sum(h.unstored_bytes for h in self.holdings))
 
     async def _watch_chores(self, failure: asyncio.Future[None]) -> None:
         try:
@@ -123,6 +127,7 @@ class Broker:
                 takeover_timeout_ms=milliseconds(timeouts.takeover),
                 close_timeout_ms=milliseconds(timeouts.close),
                 max_length_ms=milliseconds(timeouts.max_length) if timeouts.max_length else None,
+                timeline_ttl_ms=milliseconds(timeouts.timeline_ttl),
                 max_sessions=most,
                 opens_per_minute=quota.opens_per_minute,
             )
@@ -143,7 +148,7 @@ class Broker:
         home, earlier = layout.homes_of(tenant, store.layout)
         if most is not None:
             for key in (store.shards[number].tenancies for number in earlier):
-                most -= await store.command("ZLEXCOUNT", key, f"[{tenant}/", f"({tenant}0")
+                most -= await store.command("ZLEXCOUNT", key, *lex_range(tenant))
         return home, most
 
     async def resume(
@@ -174,6 +179,7 @@ class Broker:
                 token=digest(token),
                 new_token=digest(next_token),
                 cursor=cursor,
+                channels=self.store.shard(session_id).presence(""),
             )
             try:
                 lease = await take_socket(self.store, call, current.route)

@@ -81,6 +81,7 @@ class ServedShards:
             shard.feed(self._process),
             shard.nothing,
             None if model is None else shard.bell(model),
+            hop=f"redis_to_{self._member.role}",
             on_copy=holdings.route,
             on_hole=partial(holdings.catch_up, shard),
             on_bell=self._on_bell,
@@ -91,11 +92,12 @@ class ServedShards:
             Link(store.topology, shard.shard, "write"),
             shard,
             "append" if model is None else "commit",
+            hop=f"{self._member.role}_to_redis",
             on_reconnect=partial(holdings.restate, shard),
         )
         for run in (feed.run, commits.run, partial(self._reaper.run, shard)):
             self._tasks.start_soon(run)
-        return Home(store, commits, tails, self._spawn, holdings.forget)
+        return Home(store, self._member, commits, tails, self._spawn, holdings.forget)
 
     def _on_connection(self, shard: ShardKeys, is_up: bool) -> None:
         if is_up:

@@ -1,7 +1,6 @@
 """Control calls and listings: all that needs no feed and no proof of life."""
 
 import asyncio
-import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -11,7 +10,7 @@ import msgspec
 
 from broker import layout, messages
 from broker.endpoint import Endpoint
-from broker.keys import LAYOUT_VERSION, ShardKeys, layout_key, shard_of
+from broker.keys import LAYOUT_VERSION, ShardKeys, check_prefix, layout_key, lex_range, shard_of
 from broker.lease import Fence, Lease, Route, Whereabouts
 from broker.link import Backoff, Caller, Link
 from broker.messages import ControlCall, Layout, LogName, Reply
@@ -23,6 +22,8 @@ from stayline import StaylineError
 
 _T = TypeVar("_T")
 
+PAGE = 64
+
 _CONTROL_TIMEOUT = 10.0
 _UNKNOWN_ROUTE = Route()
 _SCRIPTS: dict[type[ControlCall], str] = {
@@ -33,12 +34,20 @@ _SCRIPTS: dict[type[ControlCall], str] = {
     messages.Acknowledge: "acknowledge",
     messages.LetGo: "let_go",
     messages.End: "end",
+    messages.Purge: "purge",
     messages.Expire: "expire",
     messages.Evict: "evict",
     messages.Read: "read",
 }
 # A lost fence cannot be written again, and neither can the writes of a holder that has left.
-_REPLICATED = (messages.Open, messages.Claim, messages.Resume, messages.LetGo, messages.End)
+_REPLICATED = (
+    messages.Open,
+    messages.Claim,
+    messages.Resume,
+    messages.LetGo,
+    messages.End,
+    messages.Purge,
+)
 
 
 class Store:
@@ -181,35 +190,49 @@ class Store:
         lease = await self.lease(session_id)
         number = lease.generation if generation is None else generation
         fence = Fence("generation", number, lease.gateway_owner)
-        return await self.call(messages.LetGo(session=session_id, fence=fence), lease.route)
+        return await self.call(
+            messages.LetGo(session=session_id, fence=fence, why="operator"), lease.route
+        )
 
     async def end(self, session_id: str, reason: str) -> Lease:
         """End a session whoever holds it. If it has ended, its first reason stands."""
         return await self.call(messages.End(session=session_id, reason=reason))
 
-    async def sessions(self) -> AsyncIterator[Lease]:
-        """Every live session, in no order, read a page at a time."""
-        for shard in self.shards:
-            cursor, seen = 0, set[str]()
-            while True:
-                position, flat = await self.command("ZSCAN", shard.deadlines, cursor, "COUNT", 128)
-                ids = {member.decode() for member in flat[::2]} - seen
-                seen |= ids
+    async def purge(self, session_id: str, reason: str) -> None:
+        """End a session if it is live, and remove all that was said in it."""
+        reply = await self.attempt(messages.Purge(session=session_id, reason=reason))
+        if reply.outcome != "ok":
+            raise error_for(reply)
+
+    async def sessions(
+        self, *, tenant: str | None = None, after: str | None = None
+    ) -> AsyncIterator[Lease]:
+        """The live sessions by shard, tenant and id, from the one that follows `TENANT/ID`."""
+        first, last = ("-", "+") if tenant is None else lex_range(tenant)
+        begun = self.shard(after.rpartition("/")[2]).number if after else 0
+        for shard in self.shards[begun:]:
+            start = f"({after}" if after and shard.number == begun else first
+            while page := await self.command(
+                "ZRANGE", shard.tenancies, start, last, "BYLEX", "LIMIT", 0, PAGE
+            ):
+                start = f"({page[-1].decode()}"
+                ids = (member.decode().rpartition("/")[2] for member in page)
                 for lease in await asyncio.gather(*map(self._lease_if_any, ids)):
                     if lease is not None and lease.state != "ended":
                         yield lease
-                if not (cursor := int(position)):
-                    break
 
     async def _lease_if_any(self, session_id: str) -> Lease | None:
         return (await self.attempt(messages.Read(session=session_id))).lease
 
     async def models(self) -> list[str]:
         """The models that any worker has served."""
-        fields = map(bytes.decode, await self.command("HKEYS", self.reachable()[0].shard))
         # They are remembered, since an emptied Redis knows none until its workers are back.
-        self.known_models |= {f.removeprefix("model:") for f in fields if f.startswith("model:")}
+        self.known_models.update(await self.stored_models())
         return sorted(self.known_models)
+
+    async def stored_models(self) -> list[str]:
+        fields = map(bytes.decode, await self.command("HKEYS", self.reachable()[0].shard))
+        return sorted(f.removeprefix("model:") for f in fields if f.startswith("model:"))
 
 
 async def _patiently(call: Callable[[], Awaitable[_T]]) -> _T:
@@ -229,8 +252,7 @@ async def open_store(
     url: str, *, prefix: str = "stayline", shards: int | None = None, create: bool = True
 ) -> AsyncIterator[Store]:
     """Connect, and check the stored layout. The first to come stores it, if it may `create`."""
-    if not re.fullmatch(r"[\w.:-]+", prefix):
-        raise StaylineError("invalid_prefix", "A prefix holds only letters, digits and _ . : -")
+    check_prefix(prefix)
     async with watching(Endpoint(url)) as topology:
         store = Store(topology, prefix)
         try:

@@ -28,8 +28,9 @@ class Tenure(Hold):
     writes_to = "events"
     reads_from = "commands"
 
-    def __init__(self, home: Home, lease: Lease) -> None:
+    def __init__(self, home: Home, lease: Lease, queued_ms: int) -> None:
         super().__init__(home, lease, cursor=lease.commands_checkpointed)
+        self.queued_ms = queued_ms
         self.standing: Callable[[], Standing] = lambda: Standing(lease.commands_applied)
         self.cache = CacheTransfer(home.store, lease.id, self.fence)
         self.next_number = lease.events_head + 1
@@ -48,7 +49,7 @@ class Tenure(Hold):
         size = byte_size(event)
         self._events.append(event)
         self._event_bytes += size
-        self._unstored_bytes += size
+        self.unstored_bytes += size
         self.next_number += 1
         self.commit_soon()
 

@@ -68,9 +68,9 @@ class Access:
         if self._keys is not None:
             return
         origin, origins = request.headers.get(hdrs.ORIGIN), self._settings.allowed_origins
-        if not (origin is None or origin in origins or is_loopback(_host_of(origin))):
+        if not (origin is None or origin in origins or is_loopback(host_of(origin))):
             raise StaylineError("forbidden", "That origin needs --keys or --allow-origin")
-        host, hosts = _host_of(f"//{request.host}"), self._settings.allowed_hosts
+        host, hosts = host_of(f"//{request.host}"), self._settings.allowed_hosts
         if not (hosts is None or host in hosts or is_loopback(host)):
             raise StaylineError("forbidden", "That host name needs --keys or --allow-host")
 
@@ -105,7 +105,7 @@ def _credential(request: web.Request) -> str:
     return request.query.get("api_key", "")
 
 
-def _host_of(url: str) -> str:
+def host_of(url: str) -> str:
     with suppress(ValueError):
         return URL(url).host or ""
     return ""

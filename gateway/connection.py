@@ -46,6 +46,7 @@ class Connection:
         self._inbound = Inbound(socket, attachment, self._outbox, self._receipts, settings, spawn)
         self._ping_timer: asyncio.TimerHandle | None = None
         self._last_event = ""
+        self._why_detached = "socket_closed"
         self._news = asyncio.Event()
         self.sent_away = self._hung_up = False
         self._speaks_ga = attachment.lease.dialect == "ga"
@@ -59,6 +60,10 @@ class Connection:
             or self._receipts.client_acks
             or self._inbound.numbered
         )
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._outbox.unsent_bytes
 
     def send_away(self) -> None:
         """Ask the client to resume elsewhere. What it sends until it hears that is still stored."""
@@ -116,7 +121,7 @@ class Connection:
         self._receipts.on_ping_due()
         self._attachment.acknowledge(self._receipts.received)
         if self._receipts.silent:
-            self._log.info("client missed its pongs")
+            self._why_detached = "missed_pongs"
             return self._scope.cancel()
         self._outbox.control(WSMsgType.PING, b"%d" % self._receipts.sent)
         self._ping_later()
@@ -153,8 +158,9 @@ class Connection:
                     await attachment.end("client_close")
                 elif self._outbox.greeted or self._admission.resumed_from is not None:
                     await attachment.flush()
-                    await attachment.let_go()
-                    self._log.info("socket detached")
+                    why = "gateway_draining" if self.sent_away else self._why_detached
+                    await attachment.let_go(why)
+                    self._log.info("socket detached", why=why)
                 else:
                     # The client never got a token, so nobody could resume.
                     await attachment.end("abandoned")
@@ -174,13 +180,17 @@ class Connection:
         elif not self._outbox.greeted:
             error = _never_opened(loss, self._attachment.lease.model)
             await goodbye(WSCloseCode.TRY_AGAIN_LATER, error.code, error_event(error))
-        elif loss.reason == "state_lost" and '"event_id":"evt_end"' not in self._last_event:
-            # A log that has lost entries cannot be trusted to carry the news.
+        elif self._missed_the_end(loss):
             closed = events.SessionClosed(session_id=session_id, reason=loss.reason)
-            lost = error_event(StaylineError(loss.reason, "Redis has lost the session"))
-            await goodbye(WSCloseCode.OK, loss.reason, lost if self._speaks_ga else closed)
+            ended = error_event(StaylineError(loss.reason, f"The session has ended: {loss.reason}"))
+            await goodbye(WSCloseCode.OK, loss.reason, ended if self._speaks_ga else closed)
         else:
             await goodbye(WSCloseCode.OK, loss.reason)
+
+    def _missed_the_end(self, loss: Loss) -> bool:
+        """A log that has lost entries, or has been purged, may not have carried the news."""
+        is_gone = loss.reason == "state_lost" or self._attachment.lease.purged_at is not None
+        return is_gone and '"event_id":"evt_end"' not in self._last_event
 
 
 def _never_opened(loss: Loss, model: str) -> StaylineError:

@@ -2,8 +2,16 @@
 
 from prometheus_client import Counter, Gauge
 
+from broker.metrics import from_zero
+
 SOCKETS = Gauge("stayline_gateway_sockets", "Sockets attached to a session")
-OPENS = Counter("stayline_gateway_opens_total", "Requests for a new session", ["outcome"])
-RESUMES = Counter("stayline_gateway_resumes_total", "Requests to resume a session", ["outcome"])
+OPENS = from_zero(
+    Counter("stayline_gateway_opens_total", "Requests for a new session", ["outcome"]),
+    *("ok", "resource_exhausted", "redis_unavailable"),
+)
+RESUMES = from_zero(
+    Counter("stayline_gateway_resumes_total", "Requests to resume a session", ["outcome"]),
+    *("ok", "session_resume_expired", "redis_unavailable", "state_lost"),
+)
 EVENTS_RECEIVED = Counter("stayline_gateway_events_received_total", "Events read from clients")
 EVENTS_SENT = Counter("stayline_gateway_events_sent_total", "Logged events sent to clients")

@@ -95,6 +95,10 @@ class Outbox:
         self._write()
 
     @property
+    def unsent_bytes(self) -> int:
+        return sum(map(len, self._logged))
+
+    @property
     def full(self) -> bool:
         return len(self._replies) >= _MOST_REPLIES
 

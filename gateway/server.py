@@ -10,6 +10,7 @@ from anyio.abc import TaskGroup
 
 from broker import Broker
 from broker.fleet import Ack, Order, State
+from broker.metrics import BACKLOG
 from gateway.access import Access, Caller, offered_protocols
 from gateway.connection import Connection
 from gateway.door import Door
@@ -53,6 +54,9 @@ class Gateway:
         self._sockets: dict[anyio.CancelScope, Connection | None] = {}
         self._drain = Drain(self._sockets)
         self.drained = self._drain.done
+        BACKLOG.labels("client").set_function(
+            lambda: sum(one.unsent_bytes for one in self._sockets.values() if one)
+        )
         broker.orders.obey = self._obey
         if keys is not None:
             tasks.start_soon(keys.watch)

@@ -3,6 +3,7 @@
 import msgspec
 
 from broker import Lease
+from broker.timeline import Timing
 from stayline import Settings
 from workers.dialogue.ledger import Ledger, Part
 from workers.dialogue.state import Entry, Position, Snapshot, State, Turn
@@ -42,6 +43,8 @@ def _fields(state: State) -> dict[str, object]:
         fields["own_settings"] = state.own_settings
     if state.snapshot is not None:
         fields["snapshot"] = state.snapshot
+    if state.timings:
+        fields["timings"] = state.timings
     return fields
 
 
@@ -63,4 +66,5 @@ def restore(lease: Lease, fields: dict[str, str]) -> State:
         entries={place: entries[place] for place in decode(fields.get("order", "[]"))},
         ledger=Ledger(segments),
         snapshot=decode(fields["snapshot"], type=Snapshot) if "snapshot" in fields else None,
+        timings=decode(fields.get("timings", "[]"), type=tuple[Timing, ...]),
     )

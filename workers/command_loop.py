@@ -12,6 +12,7 @@ from workers.dialogue.turn_taking import Scored
 from workers.guest import Guest
 from workers.hooks import overrides
 from workers.inbox import Inbox
+from workers.metrics import TAKEOVERS
 from workers.recorder import Recorder
 from workers.responder import MOST_UNACKNOWLEDGED, Responder
 from workers.steps import Steps
@@ -35,7 +36,7 @@ class CommandLoop:
     ) -> None:
         self.dialogue = recorder.dialogue
         self.guest = Guest(adapter, steps, recorder, tenure.lease)
-        self.responder = Responder(adapter, steps, tenure, self.dialogue, self.guest, inbox.wake)
+        self.responder = Responder(adapter, steps, tenure, self.dialogue, self.guest, inbox)
         self.takes_snapshots = overrides(adapter, "snapshot")
         self.responder.ends_after_snapshot = self.takes_snapshots
         self._adapter = adapter
@@ -46,7 +47,7 @@ class CommandLoop:
         self._new_detector = new_detector
         self._scorer: Scorer | None = None
         self._scored: tuple[int, Scored] = (0, ())
-        self._stopping = False
+        self.has_arrived = self._stopping = False
         self._snapshot_due = False
         self._response_at_snapshot = self.dialogue.state.turn.response
         inbox.on_stuck = self._let_pass
@@ -105,8 +106,12 @@ class CommandLoop:
         self.guest.is_replaying = False
         # A commit in this term shows that restoring the session did not crash the worker.
         self._tenure.commit_soon()
+        self.has_arrived, outcome = True, "restored"
         if self.dialogue.state.turn.response and not self._adapter.capabilities.continues_responses:
             self.dialogue.speaking.finish(Ending("incomplete", "worker_lost"))
+            outcome = "response_cut"
+        if self._tenure.fence.number > 1:
+            TAKEOVERS.labels(outcome).inc()
 
     async def _apply_next(self) -> None:
         while not self._inbox:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -20,6 +21,8 @@ class Inbox:
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
         self.on_stuck: Callable[[int, Interruption], None] = lambda number, event: None
+        self.interrupted_at = 0.0
+        """When the last interruption came."""
         self._closed = False
         self._changed = asyncio.Event()
         self._commands: deque[tuple[int, str]] = deque()
@@ -30,6 +33,10 @@ class Inbox:
     def __bool__(self) -> bool:
         return bool(self._commands)
 
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(len(entry) for _, entry in self._commands)
+
     def deliver(self, first: int, entries: list[str]) -> None:
         if self._closed:
             return
@@ -39,6 +46,7 @@ class Inbox:
                 event = read_command(number, entry, self._dialect).event
                 if isinstance(event, Interruption):
                     self._interruptions.append((number, event))
+                    self.interrupted_at = time.monotonic()
                     self._watch()
         self.wake()
 

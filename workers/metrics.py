@@ -2,10 +2,35 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from broker.metrics import BRIEF_SECONDS, from_zero
+
 SLOTS = Gauge("stayline_worker_slots", "Sessions that this worker can run at once")
 SESSIONS = Gauge("stayline_worker_sessions", "Sessions that this worker runs")
-CLAIMS = Counter("stayline_worker_claims_total", "Sessions claimed: new or takeover", ["kind"])
-RESPONSES = Counter("stayline_worker_responses_total", "Responses that ended", ["status"])
+CLAIMS = from_zero(
+    Counter("stayline_worker_claims_total", "Sessions claimed", ["kind"]), "new", "takeover"
+)
+QUEUE_WAIT = from_zero(
+    Histogram(
+        "stayline_worker_queue_wait_seconds",
+        "How long a session had waited when it was claimed",
+        ["kind"],
+        buckets=(0.005, 0.02, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
+    ),
+    *("new", "takeover"),
+)
+TAKEOVERS = from_zero(
+    Counter("stayline_worker_takeovers_total", "Sessions taken over", ["outcome"]),
+    *("restored", "response_cut", "failed"),
+)
+RESPONSES = from_zero(
+    Counter("stayline_worker_responses_total", "Responses that ended", ["status"]),
+    *("completed", "cancelled", "incomplete", "failed"),
+)
+BARGE_IN = Histogram(
+    "stayline_worker_barge_in_seconds",
+    "From an interruption's arrival until the model has stopped",
+    buckets=BRIEF_SECONDS,
+)
 ADAPTER_ERRORS = Counter(
     "stayline_worker_adapter_errors_total", "Exceptions from the adapter", ["method"]
 )

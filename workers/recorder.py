@@ -12,6 +12,7 @@ from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import State
 from workers.dialogue.turn_taking import Scored
 from workers.metrics import RESPONSES
+from workers.stopwatch import Stopwatch
 
 # A takeover replays the appends since the last checkpoint, so these bound its work.
 _CHECKPOINT_COMMANDS = 64
@@ -32,6 +33,7 @@ class Recorder:
         self.dialect = kind(tenure.session_id, tenure.lease.model, capabilities, self._emit)
         state = stored or State(settings=self.dialect.initial_settings())
         self.dialogue = Dialogue(state, self.dialect, tenure.lease.commands_checkpointed)
+        self._stopwatch = Stopwatch(state, tenure.lease.claimed_at or 0)
         tenure.standing = self._standing
 
     def apply(self, command: Command, scored: Scored) -> bool:
@@ -56,13 +58,17 @@ class Recorder:
         event.event_id = f"evt_{number}"
         self._tenure.emit(encode(event))
         # Whatever a client is told must be recoverable. For audio, the position is enough.
-        self._checkpoint_due |= not isinstance(event, events.AudioDelta)
-        if isinstance(event, events.ResponseDone):
-            RESPONSES.labels(event.response.status).inc()
+        if not isinstance(event, events.AudioDelta):
+            self._checkpoint_due = True
+            self._stopwatch.note(event)
+            if isinstance(event, events.ResponseDone):
+                RESPONSES.labels(event.response.status).inc()
 
     def _standing(self) -> Standing:
         checkpoint = self._checkpoint() if self._checkpoint_due else None
-        return Standing(self.dialogue.applied, encode(self.dialogue.state.position), checkpoint)
+        state = self.dialogue.state
+        state.position.heard_seconds = state.turn.heard_seconds
+        return Standing(self.dialogue.applied, encode(state.position), checkpoint)
 
     def _checkpoint(self) -> Checkpoint:
         self._checkpoint_due = False

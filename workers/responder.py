@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -24,7 +24,8 @@ from workers.dialogue.chunks import check_chunk
 from workers.dialogue.conversion import join
 from workers.dialogue.dialogue import Dialogue
 from workers.dialogue.state import OpenResponse
-from workers.metrics import FIRST_AUDIO
+from workers.inbox import Inbox
+from workers.metrics import BARGE_IN, FIRST_AUDIO
 from workers.steps import Step, Steps, failure
 
 MOST_UNACKNOWLEDGED = 8 * 2**20
@@ -54,7 +55,7 @@ class Responder:
         tenure: Tenure,
         dialogue: Dialogue,
         session: Session,
-        wake_commands: Callable[[], None],
+        inbox: Inbox,
     ) -> None:
         self.unfinished: dict[Request, asyncio.Task[None]] = {}
         self._adapter = adapter
@@ -62,7 +63,7 @@ class Responder:
         self._tenure = tenure
         self._dialogue = dialogue
         self._session = session
-        self._wake_commands = wake_commands
+        self._inbox = inbox
         self._current: Request | None = None
         self._winding_down: asyncio.Task[None] | None = None
         self._input_changed = asyncio.Event()
@@ -115,8 +116,14 @@ class Responder:
         if request.submitted:
             telling = asyncio.create_task(self._tell_of_interrupt(request))
             self._winding_down = asyncio.create_task(self._wind_down(telling, task))
+            self._time_barge_in(request.response.end_reason, self._winding_down)
         else:
             task.cancel()
+
+    def _time_barge_in(self, reason: str | None, winding_down: asyncio.Task[None]) -> None:
+        if reason != "superseded":
+            came_at = time.monotonic() if reason == "turn_detected" else self._inbox.interrupted_at
+            winding_down.add_done_callback(lambda _: BARGE_IN.observe(time.monotonic() - came_at))
 
     async def _wind_down(self, telling: asyncio.Task[None], task: asyncio.Task[None]) -> None:
         self._steps.stop(task)
@@ -155,7 +162,7 @@ class Responder:
             request.returned, request.error = True, outcome
             if not self.ends_after_snapshot:
                 self.conclude()
-            self._wake_commands()
+            self._inbox.wake()
 
     @property
     def has_returned(self) -> bool:
@@ -192,7 +199,7 @@ class Responder:
                     if self._dialogue.state.turn.response is not request.response:
                         # It has reached the limit of a response's words.
                         self._release(request)
-                        return self._wake_commands()
+                        return self._inbox.wake()
                     if self._tenure.lacks_room(MOST_UNACKNOWLEDGED):
                         await self._tenure.wait_for_room(MOST_UNACKNOWLEDGED)
         except StopAsyncIteration:
@@ -224,7 +231,7 @@ class Responder:
         hearing, turn = self._dialogue.hearing, self._dialogue.state.turn
         while self._current is request and self._adapter.capabilities.proactive:
             if hearing.live_is_full:
-                self._wake_commands()
+                self._inbox.wake()
             if (input := hearing.take_live()) is not None:
                 yield input
             elif turn.closing:

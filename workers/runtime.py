@@ -18,6 +18,7 @@ from workers.command_loop import CommandLoop
 from workers.dialogue.state import State
 from workers.hooks import overrides
 from workers.inbox import Inbox
+from workers.metrics import TAKEOVERS
 from workers.recorder import Recorder
 from workers.responder import CANCEL_PATIENCE
 from workers.steps import Steps
@@ -64,6 +65,10 @@ class Runtime:
             or self._loop.dialogue.state.turn.response is None
             or self._adapter.capabilities.continues_responses
         )
+
+    @property
+    def backlog(self) -> int:
+        return self._inbox.waiting_bytes
 
     async def run(self) -> None:
         """Returns once the session has left this worker and the adapter has freed its state."""
@@ -149,6 +154,8 @@ class Runtime:
             self._log.exception("session runtime failed")
             reason = "internal_error"
         if reason is not None:
+            if self.tenure.fence.number > 1 and not (self._loop and self._loop.has_arrived):
+                TAKEOVERS.labels("failed").inc()
             await self._end(reason)
 
     async def _stored_state(self) -> State | None:

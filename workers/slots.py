@@ -10,10 +10,11 @@ from anyio.abc import TaskGroup
 
 from broker import Broker
 from broker.link import Backoff
+from broker.metrics import BACKLOG
 from broker.model_queue import ModelQueue, Offer
 from broker.tenure import Tenure
 from stayline import StaylineError
-from workers.metrics import CLAIMS, SESSIONS, SLOTS
+from workers.metrics import CLAIMS, QUEUE_WAIT, SESSIONS, SLOTS
 from workers.runtime import Runtime
 
 _log = structlog.get_logger()
@@ -36,6 +37,7 @@ class Slots:
         self._claiming = asyncio.Lock()
         self._probation: dict[Runtime, float] = {}
         SLOTS.set(count)
+        BACKLOG.labels("model").set_function(lambda: sum(one.backlog for one in self.runtimes))
 
     def set_open(self, is_open: bool) -> None:
         self._open = is_open
@@ -93,7 +95,8 @@ class Slots:
         if tenure is None:
             return False
         lease = tenure.lease
-        CLAIMS.labels("new" if lease.term == 1 else "takeover").inc()
+        CLAIMS.labels(kind := "new" if lease.term == 1 else "takeover").inc()
+        QUEUE_WAIT.labels(kind).observe(tenure.queued_ms / 1000)
         _log.info("session claimed", session=session_id, term=lease.term)
         runtime = self._host(tenure)
         if lease.probation_ms:

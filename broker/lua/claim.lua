@@ -1,8 +1,8 @@
 #!lua
 -- Gives a queued session to the calling worker, under a new term.
 -- Call:     Claim
--- Outcomes: ok, taken
---@include call lease writers
+-- Outcomes: ok (with `wait_ms`, its time in the queue), taken
+--@include call lease writers timeline
 
 if lease.worker_owner == call.owner then return repeated(lease.worker and 'ok' or 'taken') end
 if lease.state ~= 'queued' then
@@ -10,7 +10,7 @@ if lease.state ~= 'queued' then
   return answer('taken')
 end
 
-local first = lease.events_head + 1
+local first, wait_ms = lease.events_head + 1, now - (lease.queued_at or now)
 save({
   term = lease.term + 1, worker = call.worker, worker_owner = call.owner,
   commits = 0, operations = false, queued_at = false, claimed_at = now,
@@ -18,6 +18,7 @@ save({
   events_unseen = unseen_from(lease) or first,
 })
 hold(call.worker)
+note(lease.term == 1 and 'claimed' or 'moved', call.worker)
 redis.call('ZREM', keys.queue, session)
 if lease.idle_ttl_ms then look_by(lease.active_at + lease.idle_ttl_ms) end
-return with_lease('ok')
+return with_lease('ok', {wait_ms = wait_ms})

@@ -17,10 +17,10 @@ if misrouted() then return with_lease('misrouted') end
 -- A process that left in good order has taken its description with it.
 local description = redis.call('HGET', keys.fleet, call.process)
 if call.process == lease.gateway then
-  detach()
+  detach('gateway_lost')
 elseif description then
-  judge(cjson.decode(description))
+  judge(cjson.decode(description), 'worker_lost')
 else
-  release_blameless()
+  release_blameless('worker_left')
 end
 return with_lease('ok')

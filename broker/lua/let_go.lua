@@ -16,13 +16,13 @@ local function hung_last_time()
 end
 
 if call.fence.counter == 'generation' then
-  detach()
+  detach(call.why)
 elseif call.crashed then
-  judge(cjson.decode(redis.call('HGET', keys.fleet, lease.worker) or '{}'))
+  judge(cjson.decode(redis.call('HGET', keys.fleet, lease.worker) or '{}'), call.why)
 elseif call.hung_for_ms and hung_last_time() then
   finish('session.closed', 'crash_loop')
 else
   if call.hung_for_ms then save({hung_at = now}) end
-  release_blameless()
+  release_blameless(call.why)
 end
 return with_lease('ok')

@@ -4,7 +4,7 @@
 -- Call:     Resume. It names the generation that it replaces, so a late repeat replaces nobody.
 -- Outcomes: ok, unknown_session, invalid_token, journal_gap, fenced, misrouted; or, with
 --           `was_away`, cursor_ahead and cursor_unseen
---@include call lease writers
+--@include call lease writers timeline presence
 
 -- Longer than a grace can take to begin after Redis is back.
 local DOUBT_MS = 15000
@@ -22,7 +22,7 @@ local function has_unseen_numbers()
       and writer_of(lease.command_writers, math.huge) == lease.gateway_owner
 end
 
-if not lease.state then return answer('unknown_session') end
+if not lease.state or lease.purged_at then return answer('unknown_session') end
 if lease.ended_at and now > lease.ended_at + lease.disconnect_grace_ms then
   return answer('unknown_session')
 end
@@ -42,6 +42,11 @@ end
 if call.generation ~= tonumber(lease.generation) then return answer('fenced') end
 if misrouted() then return with_lease('misrouted') end
 
+if lease.gateway then
+  -- A client usually notices that its gateway has died before a reaper does.
+  local is_lost = call.channels and listeners(call.channels .. lease.gateway) == 0
+  note('detached', lease.gateway, is_lost and 'gateway_lost' or 'socket_replaced')
+end
 nudge('gateway')
 unhold(lease.gateway)
 -- The client may never hear of the new token, so the one that it showed holds until it speaks.
@@ -52,4 +57,5 @@ save({
   command_writers = with_writer(lease.command_writers, lease.commands_head + 1, call.owner),
 })
 hold(call.gateway)
+note('resumed', call.gateway)
 return with_lease('ok')

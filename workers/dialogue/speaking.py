@@ -131,6 +131,7 @@ class Speaking:
         self._hearing.skip_live(response.trigger)
         response.end_reason = ending.reason
         self._turn.response, self._state.own_settings, self._converter = None, None, Converter()
+        self._position.spoken_seconds += self._position.audio_seconds
         self._position.audio_bytes, self._position.audio_seconds = 0, 0
 
     def _mark(self, response: OpenResponse) -> Mark:

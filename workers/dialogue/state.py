@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from broker.timeline import Timing
 from stayline import Item, Modality, Settings, Usage
 from workers.dialogue.ledger import Ledger, Span
 from workers.dialogue.playback import Mark
@@ -73,6 +74,10 @@ class Position(Struct, kw_only=True, omit_defaults=True):
     """The last part of the live input that has had its effect."""
     audio_bytes: int = 0
     audio_seconds: float = 0
+    heard_seconds: float = 0
+    """The turn's, which is stored less often. This and the next are for billing."""
+    spoken_seconds: float = 0
+    """The audio of all the responses that have ended."""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -106,3 +111,4 @@ class State:
     entries: dict[int, Entry] = field(default_factory=dict)
     ledger: Ledger = field(default_factory=Ledger)
     snapshot: Snapshot | None = None
+    timings: tuple[Timing, ...] = ()

@@ -4,6 +4,7 @@ local copies_by_feed = {}
 
 local function copy_to(feed, write, bytes)
   local copy = {session = write.session, writer = write.writer, owner = write.fence.owner}
+  if write.writer then copy.fence = write.fence.number end
   if bytes <= LARGEST_COPY then copy.first, copy.entries = write.first, write.entries end
   copies_by_feed[feed] = copies_by_feed[feed] or {}
   table.insert(copies_by_feed[feed], copy)
@@ -27,6 +28,9 @@ local function write_all(apply, width)
     end
     results[index] = result
   end
-  for feed, copies in pairs(copies_by_feed) do publish(feed, copies) end
+  for feed, copies in pairs(copies_by_feed) do
+    copies[1].stored_at = clock[1] + clock[2] / 1e6
+    publish(feed, copies)
+  end
   return answer('ok', {results = results})
 end

@@ -1,4 +1,4 @@
---@include log writers
+--@include log writers accounts
 
 -- However short the grace, a busy holder must still find the end, or it takes the session for lost.
 local LEAST_KEPT_MS = 5000
@@ -18,7 +18,7 @@ local function closing_event(event_type, reason, retryable)
 end
 
 -- Ends the session: its last events, both fences, and an expiry on whatever is left of it.
-local function finish(event_type, reason, retryable)
+local function finish(event_type, reason, retryable, how)
   local last_events = {}
   for event in (redis.call('HGET', keys.checkpoint, 'closing_events') or ''):gmatch('[^\n]+') do
     table.insert(last_events, event)
@@ -31,7 +31,15 @@ local function finish(event_type, reason, retryable)
   end
   local events_head, events_bytes = extend(
     keys.events, head, tonumber(lease.events_bytes), head + 1, last_events, 'term', lease.term + 1)
+  if how and how.copy_to_feed and lease.gateway then
+    local owner = writer_of(lease.event_writers, head)
+    publish(keys.gateway_feed,
+            {{session = session, first = head + 1, entries = last_events, owner = owner}})
+  end
 
+  local outcome = outcome_of(reason)
+  local ender = call.fence and lease[HOLDERS[call.fence.counter].process] or call.process
+  bill(outcome)
   nudge('gateway')
   nudge('worker')
   unhold(lease.gateway)
@@ -43,6 +51,8 @@ local function finish(event_type, reason, retryable)
     event_writers = with_writer(lease.event_writers, head + 1, 'end'),
     events_unseen = unseen_from(lease) or head + 1,
   })
+  note('ended', ender, outcome)
+  summarise(outcome)
   redis.call('ZREM', keys.deadlines, session)
   redis.call('ZREM', keys.queue, session)
   redis.call('ZREM', keys.tenancies, lease.tenant .. '/' .. session)

@@ -16,9 +16,9 @@ local function has_alibi(died_at)
       and (active_at <= tonumber(lease.claimed_at) or died_at - active_at > IDLE_MS)
 end
 
-local function judge(worker)
+local function judge(worker, why)
   local died_at = now - (worker.stalled_ms or 0)
-  if has_alibi(died_at) then return release({crashes = false, probation_ms = false}) end
+  if has_alibi(died_at) then return release(why, {crashes = false, probation_ms = false}) end
   if worker.suspects == 1 and on_probation(died_at) then
     return finish('session.closed', 'crash_loop')
   end
@@ -26,7 +26,7 @@ local function judge(worker)
   local operation = lease.operations and next(cjson.decode(lease.operations)) or false
   local again = died_at - lease.claimed_at <= QUICK_MS or operation == lease.crashed_in
   if not lease.crashes or not again then
-    return release({crashes = 1, probation_ms = false, crashed_in = operation})
+    return release(why, {crashes = 1, probation_ms = false, crashed_in = operation})
   end
   -- A suspect is cleared once its next worker has lasted twice as long as this one did.
   local probation_ms = math.max(2 * (now - lease.claimed_at), SHORTEST_PROBATION_MS)
@@ -34,6 +34,6 @@ local function judge(worker)
   local lasted_ms = (worker.seen_at or 0) - lease.claimed_at
   local may_be_chance = tonumber(lease.crashes) == 1 and lasted_ms > AT_ONCE_MS
   local patience_ms = may_be_chance and BRIEF_PATIENCE_MS or lease.takeover_timeout_ms / 2
-  release({crashes = lease.crashes + 1, probation_ms = probation_ms, crashed_in = operation},
+  release(why, {crashes = lease.crashes + 1, probation_ms = probation_ms, crashed_in = operation},
           math.floor(patience_ms))
 end

@@ -4,9 +4,11 @@
 local keys = {
   lease = KEYS[1], commands = KEYS[2], events = KEYS[3], checkpoint = KEYS[4],
   shard = KEYS[5], deadlines = KEYS[6], processes = KEYS[7], holdings = KEYS[8], fleet = KEYS[9],
-  -- These four depend on the lease, so the caller names the route that it expects.
+  -- These five depend on the lease, so the caller names the route that it expects.
   queue = KEYS[10], bell = KEYS[11], gateway_feed = KEYS[12], worker_feed = KEYS[13],
-  tenancies = KEYS[14], opens = KEYS[15], cache = KEYS[16],
+  detached = KEYS[14],
+  tenancies = KEYS[15], opens = KEYS[16], cache = KEYS[17],
+  timeline = KEYS[18], summary = KEYS[19], ended = KEYS[20], totals = KEYS[21],
 }
 local route = cmsgpack.unpack(ARGV[2])
 local session = call.session
@@ -28,8 +30,16 @@ local function misrouted()
       or route.worker ~= lease.worker
 end
 
+-- Only for counting. The score lets a session drop out that an older release has resumed or ended.
+local function count_detached()
+  if lease.state ~= 'detached' then return redis.call('ZREM', keys.detached, session) end
+  redis.call('ZREMRANGEBYSCORE', keys.detached, '-inf', now)
+  redis.call('ZADD', keys.detached, (lease.detached_at or now) + lease.disconnect_grace_ms, session)
+end
+
 -- Writes the changes, where `false` removes a field, and keeps `state` in step with them.
 local function save(changes)
+  local was_detached = lease.state == 'detached'
   for name, value in pairs(changes) do lease[name] = value or nil end
   lease.state = lease.ended_at and 'ended' or not lease.worker and 'queued'
       or not lease.gateway and 'detached' or 'active'
@@ -44,6 +54,7 @@ local function save(changes)
   end
   redis.call('HSET', keys.lease, unpack(set))
   if #unset > 0 then redis.call('HDEL', keys.lease, unpack(unset)) end
+  if was_detached ~= (lease.state == 'detached') then count_detached() end
 end
 
 -- Answers a call that had landed before. WAIT covers the first try only if this one writes too.

@@ -1,5 +1,5 @@
 -- The ways in which a session loses its socket or its worker.
---@include bands
+--@include bands timeline
 
 local function enqueue(patience_ms)
   local score = now
@@ -13,7 +13,8 @@ local function enqueue(patience_ms)
   redis.call('XADD', keys.bell, 'MAXLEN', 1, '*', 'session', session)
 end
 
-local function detach()
+local function detach(why)
+  note('detached', lease.gateway, why)
   nudge('gateway')
   unhold(lease.gateway)
   save({gateway = false, detached_at = now, active_at = now, activity = 'detach'})
@@ -25,7 +26,8 @@ local function on_probation(time)
 end
 
 -- `record` holds what the loss says about the session: its `crashes` and `probation_ms`.
-local function release(record, patience_ms)
+local function release(why, record, patience_ms)
+  note('released', lease.worker, why)
   nudge('worker')
   unhold(lease.worker)
   record.worker, record.queued_at = false, now
@@ -34,6 +36,7 @@ local function release(record, patience_ms)
   look_by(now + lease.takeover_timeout_ms)
 end
 
-local function release_blameless()
-  release(on_probation(now) and {} or {crashes = false, probation_ms = false, crashed_in = false})
+local function release_blameless(why)
+  local cleared = {crashes = false, probation_ms = false, crashed_in = false}
+  release(why, on_probation(now) and {} or cleared)
 end
