@@ -9,6 +9,7 @@ from contextlib import suppress
 import structlog
 from structlog.typing import EventDict, Processor
 
+from broker.logs import add_fences
 from stayline_cli.terminal import printable
 
 _BARE = re.compile(r"[\w./:@+-]+", re.ASCII)
@@ -27,6 +28,7 @@ class _StandardError:
 def configure_logs(format: str) -> None:
     shared: list[Processor] = [
         structlog.stdlib.add_log_level,
+        add_fences,
         structlog.processors.TimeStamper("iso", key="time"),
         structlog.processors.format_exc_info,
     ]

@@ -21,6 +21,7 @@ _MODULES = {
     "gateways": "fleet",
     "layout": "layout",
     "keys": "keys",
+    "doctor": "doctor",
     "check-adapter": "check_adapter",
 }
 

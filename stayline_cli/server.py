@@ -19,7 +19,7 @@ from msgspec import Struct
 from broker import Broker, Store, open_store
 from broker.layout import MOST_SHARDS
 from stayline import StaylineError
-from stayline_cli.admin import Admin, Service
+from stayline_cli.admin.port import Admin, Service
 from stayline_cli.flags import PORT, Seconds, flag, redis_flags, together
 from stayline_cli.listening import listening
 from stayline_cli.logs import configure_logs
@@ -55,7 +55,7 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
     return together(
         redis_flags,
         flag("--name", default=_default_name, show_default="HOST-PID", help="Its name in lists."),
-        flag("--admin-host", default="127.0.0.1", help="Where health and metrics are served."),
+        flag("--admin-host", default="127.0.0.1", help="Where the admin port listens."),
         flag("--admin-port", type=PORT, default=admin_port, help="0 takes a free one."),
         flag(
             "--liveness-timeout",
@@ -90,7 +90,7 @@ class Server:
 
     def __init__(self, flags: ServerFlags) -> None:
         self.flags = flags
-        self._admin = Admin()
+        self.admin = Admin()
         self._admin_address = ""
         self._signalled = False
 
@@ -102,7 +102,10 @@ class Server:
         # A full collection would walk every imported module and model, and stall every call.
         gc.freeze()
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-        self._admin.running = service, broker
+        self.admin.watch(service, broker)
+        broker.member.admin = f"http://{self._admin_address}"
+        with suppress(StaylineError):
+            await broker.announce()
         _log.info("started", name=self.flags.name, **facts, admin=self._admin_address)
         await service.drained.wait()
         with suppress(TimeoutError):
@@ -128,13 +131,13 @@ class Server:
 
     async def _run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> None:
         host, port = self.flags.admin_host, self.flags.admin_port
-        async with listening(self._admin.app, host, port, "--admin-port") as self._admin_address:
+        async with listening(self.admin.app, host, port, "--admin-port") as self._admin_address:
             await main()
 
     def _on_signal(self, *_: object) -> None:
-        if self._admin.running is None:
+        if self.admin.running is None:
             os._exit(0)
-        draining = _drain(self._admin.running[0], 0 if self._signalled else None)
+        draining = _drain(self.admin.running[0], 0 if self._signalled else None)
         asyncio.run_coroutine_threadsafe(draining, self._loop)
         self._signalled = True
 

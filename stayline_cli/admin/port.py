@@ -1,13 +1,17 @@
-"""The admin port of a gateway or a worker: health, readiness and metrics."""
+"""What every admin port serves: health, readiness and metrics."""
 
 import asyncio
 from typing import Protocol
 
-from aiohttp import web
-from prometheus_client import disable_created_metrics
-from prometheus_client.aiohttp import make_aiohttp_handler
+from aiohttp import hdrs, web
+from prometheus_client import REGISTRY, Gauge, disable_created_metrics
+from prometheus_client.exposition import choose_encoder
 
 from broker import Broker
+from stayline_cli.admin.fleet_metrics import with_fleet_metrics
+
+_READY = Gauge("stayline_ready", "Whether /readyz answers 200")
+_INFO = Gauge("stayline_process_info", "Who this is", ["role", "name", "model", "version"])
 
 
 class Service(Protocol):
@@ -31,24 +35,43 @@ class Admin:
     def __init__(self) -> None:
         self.running: tuple[Service, Broker] | None = None
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        _READY.set_function(lambda: self._readiness() == "ok")
         self.app = web.Application()
-        self.app.router.add_get("/healthz", self._health)
-        self.app.router.add_get("/readyz", self._readiness)
-        self.app.router.add_get("/metrics", make_aiohttp_handler())
+        self.app.router.add_get("/healthz", self._healthz)
+        self.app.router.add_get("/readyz", self._readyz)
+        self.app.router.add_get("/metrics", self._metrics)
 
-    async def _health(self, _: web.Request) -> web.Response:
+    def watch(self, service: Service, broker: Broker) -> None:
+        self.running, member = (service, broker), broker.member
+        _INFO.labels(member.role, member.name, member.model or "", member.version).set(1)
+
+    async def _healthz(self, _: web.Request) -> web.Response:
         """Redis is left out: a restart would not bring it back, and would drop every socket."""
         if self.running is None or self.running[0].healthy:
             return _answer("ok")
         return _answer("dead" if self.running[0].state == "dead" else "hung")
 
-    async def _readiness(self, _: web.Request) -> web.Response:
+    async def _readyz(self, _: web.Request) -> web.Response:
+        return _answer(self._readiness())
+
+    def _readiness(self) -> str:
         if self.running is None:
-            return _answer("starting")
+            return "starting"
         service, broker = self.running
         if service.state != "serving":
-            return _answer(service.state)
-        return _answer("ok" if broker.ready else "redis_unavailable")
+            return service.state
+        return "ok" if broker.ready else "redis_unavailable"
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        registry = REGISTRY
+        if self.running is not None and (broker := self.running[1]).member.role == "gateway":
+            registry = await with_fleet_metrics(registry, broker)
+        if names := request.query.getall("name[]", []):
+            registry = registry.restricted_registry(names)  # type: ignore[assignment]
+        encode, content_type = choose_encoder(request.headers.get(hdrs.ACCEPT, ""))
+        response = web.Response(body=encode(registry), headers={hdrs.CONTENT_TYPE: content_type})
+        response.enable_compression()
+        return response
 
 
 def _answer(word: str) -> web.Response:

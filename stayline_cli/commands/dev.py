@@ -101,6 +101,7 @@ def _describe(stack: LocalStack, model: str, *, own_redis: bool) -> None:
     urls = " ".join(f"--url {node.url}" for node in stack.nodes.values() if node.url)
     where = f"--redis {stack.redis if own_redis else 'URL'}"
     say()
+    say(f"Console:     {stack.nodes['gateway-2'].admin}")
     say(f"Call it:     stayline talk FILE.wav {urls}")
     say(f"Look inside: stayline sessions list {where} --prefix {stack.prefix}")
     say(f"Serving the model {model!r}. Kill any one process during a call. Ctrl-C stops them all.")

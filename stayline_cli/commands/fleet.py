@@ -5,11 +5,10 @@ import time
 from collections.abc import Sequence
 
 import click
-import msgspec
 
 from broker import Store, fleet, open_store
-from broker.fleet import Action, Listed, Order, Role
-from stayline import StaylineError
+from broker.fleet import Action, Order, Role
+from stayline_cli import views
 from stayline_cli.flags import Seconds, flag, json_flag, redis_flags
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, show_json, show_table
@@ -25,11 +24,10 @@ def _listing(role: Role, columns: Sequence[str]) -> click.Command:
     async def command(redis: str, prefix: str, as_json: bool) -> None:
         async with open_store(redis, prefix=prefix, create=False) as store:
             listed = await fleet.members(store, role)
-        facts = [
-            msgspec.structs.asdict(one.member) | {"used": one.sessions, "sessions": one.sessions}
-            for one in listed
+        rows = [
+            {column: fields[column] for column in columns}
+            for fields in map(views.of_member, listed)
         ]
-        rows = [{column: fields[column] for column in columns} for fields in facts]
         if as_json:
             show_json(rows)
         else:
@@ -52,23 +50,11 @@ def _ordering(role: Role, action: Action, help: str) -> click.Command:
         if bool(names) == everyone:
             raise click.UsageError(f"Give either a {role}'s NAME or --all.")
         async with open_store(redis, prefix=prefix, create=False) as store:
-            chosen = _choose(await fleet.members(store, role), names, role)
+            chosen = fleet.named(await fleet.members(store, role), names, role)
             order = await fleet.give_order(store, action, list(chosen), timeout)
             return 0 if await _all_obey(store, order, chosen, timeout) else 1
 
     return command
-
-
-def _choose(listed: list[Listed], names: Sequence[str], role: Role) -> dict[str, str]:
-    """Names by process."""
-    known = {one.process: one.member.name for one in listed}
-    if not known:
-        raise StaylineError("unknown_name", f"No {role} is alive")
-    for name in names:
-        if name not in known.values():
-            message = f"No live {role} is named {name!r}. There are: {', '.join(known.values())}"
-            raise StaylineError("unknown_name", message)
-    return {process: name for process, name in known.items() if not names or name in names}
 
 
 async def _all_obey(store: Store, order: Order, chosen: dict[str, str], timeout: float) -> bool:

@@ -7,16 +7,24 @@ import anyio
 import click
 
 from broker import Timeouts, join
-from gateway.access import is_loopback
+from gateway.access import host_of, is_loopback
 from gateway.keys import Keys
 from gateway.server import Gateway
 from gateway.settings import GatewaySettings
+from stayline_cli.admin.console import Console
+from stayline_cli.admin.guard import Guard
 from stayline_cli.flags import COUNT, PORT, ModelName, Seconds, flag
 from stayline_cli.listening import listening, tls_context
 from stayline_cli.server import Server, ServerFlags, server_flags
 
 _DEFAULTS = GatewaySettings()
 _FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _as_url(_: click.Context, __: click.Parameter, url: str | None) -> str | None:
+    if url is not None and not (url.startswith(("ws://", "wss://")) and host_of(url)):
+        raise click.BadParameter(f"{url!r} is not ws://HOST:PORT or wss://HOST.")
+    return url
 
 
 @click.command()
@@ -77,6 +85,14 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     default=_DEFAULTS.max_event_size,
     help="In bytes. Other calls wait while a large event passes.",
 )
+@flag(
+    "--timeline-ttl",
+    type=Seconds(),
+    default=_DEFAULTS.timeouts.timeline_ttl,
+    help="How long a session's timeline and metadata outlast it.",
+)
+@flag("--public-url", callback=_as_url, help="Where the console's calls go, if not to --host.")
+@flag("--admin-token", help="The console's password. Better given as STAYLINE_ADMIN_TOKEN.")
 @server_flags(admin_port=9080)
 def gateway(
     host: str,
@@ -96,6 +112,9 @@ def gateway(
     max_session_length: float | None,
     max_event_rate: int,
     max_event_size: int,
+    timeline_ttl: float,
+    public_url: str | None,
+    admin_token: str | None,
     **common: Any,
 ) -> None:
     """Serve clients' WebSockets."""
@@ -110,6 +129,7 @@ def gateway(
     keys = Keys(keys_file) if keys_file else None
     tls = tls_context(tls_cert, tls_key) if tls_cert else None
     server = Server(flags := ServerFlags(**common))
+    Console(server.admin, Guard(flags.admin_host, admin_token or None), needs_key=bool(keys))
     settings = GatewaySettings(
         timeouts=Timeouts(
             idle_ttl=idle_ttl,
@@ -117,6 +137,7 @@ def gateway(
             queue=queue_timeout,
             takeover=takeover_timeout,
             max_length=max_session_length,
+            timeline_ttl=timeline_ttl,
         ),
         default_model=default_model,
         queue_limit=queue_limit,
@@ -145,7 +166,9 @@ def gateway(
             async with listening(
                 service.app, host, port, "--port", door=service.door, tls=tls
             ) as address:
-                await server.serve(service, broker, url=f"{'wss' if tls else 'ws'}://{address}")
+                url = f"{'wss' if tls else 'ws'}://{address}"
+                broker.member.url = public_url or url
+                await server.serve(service, broker, url=url)
             tasks.cancel_scope.cancel()
 
     server.run(main)

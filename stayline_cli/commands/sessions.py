@@ -2,21 +2,21 @@
 
 import asyncio
 import json
-from datetime import UTC, datetime
-from typing import Any
+from operator import attrgetter
+from typing import Any, get_args
 
 import click
-import msgspec
 
-from broker import Lease, open_store
-from broker.keys import process_name
+from broker import directory, open_store
+from broker.timeline import timeline_of
 from stayline import events
-from stayline_cli.flags import json_flag, redis_flags
+from stayline_cli import views
+from stayline_cli.flags import COUNT, flag, json_flag, redis_flags
 from stayline_cli.running import asynchronous
-from stayline_cli.terminal import cell, say, show_json, show_table
+from stayline_cli.terminal import cell, printable, say, show_json, show_table
 
-_LISTED = ("id", "model", "tenant", "state", "generation", "term", "gateway", "worker")
-_INTERNAL = ("gateway_owner", "worker_owner", "progress")
+_LIVE = ("id", "model", "tenant", "state", "generation", "term", "gateway", "worker")
+_ENDED = ("id", "model", "tenant", "opened_at", "ended_at", "reason")
 _TAIL_POLL = 0.05
 
 
@@ -25,19 +25,41 @@ def sessions() -> None:
     """List, inspect, follow and end sessions."""
 
 
+# A filter has no variable: STAYLINE_MODEL, set for a worker, must not hide sessions.
 @sessions.command("list")
+@click.option("--state", type=click.Choice(get_args(directory.SessionState)))
+@click.option("--model", metavar="NAME")
+@click.option("--tenant", metavar="NAME")
+@click.option("--gateway", metavar="NAME")
+@click.option("--worker", metavar="NAME")
+@click.option("--metadata", multiple=True, metavar="KEY=VALUE", help="May be repeated.")
+@flag("--limit", type=COUNT, help="List only so many, and name the cursor for more.")
+@click.option("--after", metavar="CURSOR", help="Go on where a page ended.")
 @redis_flags
 @json_flag
 @asynchronous
-async def list_sessions(redis: str, prefix: str, as_json: bool) -> None:
-    """List the live sessions, oldest first."""
+async def list_sessions(
+    metadata: tuple[str, ...],
+    limit: int | None,
+    after: str | None,
+    redis: str,
+    prefix: str,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List the live sessions, oldest first; or with `--state ended`, the newest ends."""
+    wanted = directory.Filter(metadata=views.metadata_in(metadata), **filters)
     async with open_store(redis, prefix=prefix, create=False) as store:
-        leases = sorted([lease async for lease in store.sessions()], key=lambda s: s.opened_at)
-    rows = [{name: fields[name] for name in _LISTED} for fields in map(_fields, leases)]
+        found, more_after = await directory.find(store, wanted, after=after, limit=limit)
+    if wanted.state != "ended":
+        found.sort(key=attrgetter("opened_at"))
+    rows = list(map(views.of_summary, found))
     if as_json:
         show_json(rows)
     else:
-        show_table(_LISTED, rows)
+        show_table(_ENDED if wanted.state == "ended" else _LIVE, rows)
+    if more_after is not None:
+        click.echo(f"There are more: --after {printable(more_after)}", err=True)
 
 
 @sessions.command()
@@ -46,30 +68,20 @@ async def list_sessions(redis: str, prefix: str, as_json: bool) -> None:
 @json_flag
 @asynchronous
 async def show(session_id: str, redis: str, prefix: str, as_json: bool) -> None:
-    """Show a session's lease."""
+    """Show a session, what has happened to it, and how long its turns took."""
     async with open_store(redis, prefix=prefix, create=False) as store:
-        fields = _fields(await store.lease(session_id))
+        fields = views.of_timeline(await timeline_of(store, session_id))
     if as_json:
-        show_json(fields)
-        return
+        return show_json(fields)
+    tables = [fields.pop("timeline"), fields.pop("turns")]
+    fields["metadata"] = json.dumps(fields["metadata"], ensure_ascii=False)
     width = max(map(len, fields))
     for name, value in fields.items():
-        if isinstance(value, dict):
-            value = json.dumps(value, ensure_ascii=False)
         if value is not None:
             say(f"{name:{width}}  {cell(value)}")
-
-
-def _fields(lease: Lease) -> dict[str, Any]:
-    fields = {k: v for k, v in msgspec.structs.asdict(lease).items() if k not in _INTERNAL}
-    for name, value in fields.items():
-        if value is not None and name.endswith("_at"):
-            moment = datetime.fromtimestamp(value / 1000, UTC)
-            fields[name] = moment.isoformat(timespec="milliseconds")
-    fields["gateway"] = lease.gateway and process_name(lease.gateway)
-    fields["worker"] = lease.worker and process_name(lease.worker)
-    fields["metadata"] = json.loads(fields.pop("session") or "{}").get("metadata", {})
-    return fields
+    for rows in filter(None, tables):
+        say()
+        show_table(sorted(rows[0], key=lambda column: column != "at"), rows)
 
 
 @sessions.command()
@@ -103,10 +115,14 @@ def _without_audio(event: dict[str, Any]) -> dict[str, Any]:
 
 @sessions.command()
 @click.argument("session_id", metavar="ID")
+@click.option("--purge", is_flag=True, help="Also remove what was said, and the metadata.")
 @redis_flags
 @asynchronous
-async def close(session_id: str, redis: str, prefix: str) -> None:
+async def close(session_id: str, purge: bool, redis: str, prefix: str) -> None:
     """End a session now. Its client is told `operator_close`."""
     async with open_store(redis, prefix=prefix, create=False) as store:
+        if purge:
+            await store.purge(session_id, "operator_close")
+            return say(f"{session_id} has ended, and its content is gone")
         lease = await store.end(session_id, "operator_close")
     say(f"{lease.id} has ended: {lease.reason}")

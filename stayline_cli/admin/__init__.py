@@ -1,0 +1,1 @@
+"""The admin port: probes and metrics on every process, and the console on a gateway."""

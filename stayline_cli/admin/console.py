@@ -1,0 +1,148 @@
+"""The console's routes: its files, and the fleet as JSON."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Annotated, Any, get_args
+
+import msgspec
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from broker import Broker, directory, fleet
+from broker.census import take_census
+from broker.timeline import timeline_of
+from gateway.refusals import refusal
+from stayline import StaylineError
+from stayline_cli import views
+from stayline_cli.admin.guard import Guard
+from stayline_cli.admin.port import Admin
+
+_log = structlog.get_logger()
+
+_Route = Callable[[web.Request, Broker], Awaitable[object]]
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self' ws: wss:; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_STATUSES = {"unknown_session": 404, "unknown_name": 404, "invalid_cursor": 400}
+# This gateway carries calls too, so one request reads only so many sessions.
+_MOST_READ = 2000
+_ORDER_TIMEOUT = 10.0
+_ORDER_POLL = 0.05
+
+
+class _Paging(msgspec.Struct):
+    after: str | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=500)] = 50
+
+
+class _Closing(msgspec.Struct, forbid_unknown_fields=True):
+    purge: bool = False
+
+
+class Console:
+    def __init__(self, admin: Admin, guard: Guard, *, needs_key: bool) -> None:
+        self._admin = admin
+        self._guard = guard
+        self._needs_key = needs_key
+        routes = [
+            web.get("/api/fleet", self._api(self._fleet)),
+            web.get("/api/sessions", self._api(_sessions)),
+            web.get("/api/sessions/{id}", self._api(_session)),
+            web.post("/api/sessions/{id}/close", self._api(_close)),
+            web.post("/api/{role:gateway|worker}s/{name}/drain", self._api(_drain)),
+        ]
+        for file in files("stayline_cli").joinpath("console").iterdir():
+            if (content_type := _TYPES.get(PurePath(file.name).suffix)) is not None:
+                path = f"/{file.name}".removesuffix("index.html")
+                routes.append(web.get(path, self._file(file.read_bytes(), content_type)))
+        admin.app.add_routes(routes)
+
+    def _file(self, body: bytes, content_type: str) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            self._guard.check(request)
+            return web.Response(
+                body=body, content_type=content_type, charset="utf-8", headers=_HEADERS
+            )
+
+        return handle
+
+    def _api(self, route: _Route) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            self._guard.check(request)
+            try:
+                if self._admin.running is None:
+                    raise StaylineError("starting", "This gateway is starting", retryable=True)
+                body = msgspec.json.encode(await route(request, self._admin.running[1]))
+            except (msgspec.DecodeError, UnicodeError) as error:
+                return refusal(StaylineError("bad_request", str(error)))
+            except StaylineError as error:
+                return refusal(error, _STATUSES.get(error.code))
+            return web.Response(body=body, content_type="application/json", headers=_HEADERS)
+
+        return handle
+
+    async def _fleet(self, _: web.Request, broker: Broker) -> object:
+        census = await take_census(broker.store)
+        return {
+            "here": broker.member.name,
+            "needs_key": self._needs_key,
+            "gateways": list(map(views.of_member, census.gateways)),
+            "workers": list(map(views.of_member, census.workers)),
+            "models": census.models,
+        }
+
+
+async def _sessions(request: web.Request, broker: Broker) -> object:
+    query: dict[str, Any] = {name: value for name, value in request.query.items() if value}
+    query["metadata"] = views.metadata_in(filter(None, request.query.getall("metadata", [])))
+    wanted = msgspec.convert(query, directory.Filter)
+    paging = msgspec.convert(query, _Paging, strict=False)
+    page = await directory.find(
+        broker.store, wanted, after=paging.after, limit=paging.limit, most_read=_MOST_READ
+    )
+    return {"sessions": list(map(views.of_summary, page.sessions)), "more_after": page.more_after}
+
+
+async def _session(request: web.Request, broker: Broker) -> object:
+    return views.of_timeline(await timeline_of(broker.store, request.match_info["id"]))
+
+
+async def _close(request: web.Request, broker: Broker) -> object:
+    closing = msgspec.json.decode(await request.read() or b"{}", type=_Closing)
+    close = broker.store.purge if closing.purge else broker.store.end
+    await close(request.match_info["id"], "operator_close")
+    _log.info("closed from the console", session=request.match_info["id"], purge=closing.purge)
+    return await _session(request, broker)
+
+
+async def _drain(request: web.Request, broker: Broker) -> object:
+    (role,) = (role for role in get_args(fleet.Role) if role == request.match_info["role"])
+    store, name = broker.store, request.match_info["name"]
+    chosen = fleet.named(await fleet.members(store, role), [name], role)
+    _log.info("drain ordered from the console", role=role, name=name)
+    order = await fleet.give_order(store, "drain", list(chosen), _ORDER_TIMEOUT)
+    if broker.process in chosen:
+        # It may have exited before it could pass its own answer on.
+        return fleet.Ack(ok=True, detail="is about to drain")
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_ORDER_TIMEOUT):
+            while not (acks := await fleet.acks(store, order)):
+                await asyncio.sleep(_ORDER_POLL)
+            return next(iter(acks.values()))
+    return fleet.Ack(ok=False, detail=f"has not answered in {_ORDER_TIMEOUT:g} s")

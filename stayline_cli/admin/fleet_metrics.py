@@ -1,0 +1,64 @@
+"""The fleet's figures as metrics, on one gateway at a time."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from broker import Broker
+from broker.census import Census, is_reporter, take_census
+from broker.fleet import State
+from stayline import StaylineError
+
+# Without Redis, a scrape must still bring the process's own figures.
+_PATIENCE = 2.0
+
+
+async def with_fleet_metrics(own: CollectorRegistry, broker: Broker) -> CollectorRegistry:
+    with suppress(StaylineError, TimeoutError):
+        async with asyncio.timeout(_PATIENCE):
+            if broker.ready and await is_reporter(broker.store, broker.process):
+                both = CollectorRegistry(auto_describe=True)
+                both.register(own)
+                both.register(_Figures(await take_census(broker.store)))
+                return both
+    return own
+
+
+class _Figures(Collector):
+    def __init__(self, census: Census) -> None:
+        self._census = census
+
+    def collect(self) -> Iterator[Metric]:
+        census = self._census
+        sessions = _gauge("sessions", "Live sessions", "model", "state")
+        slots = _gauge("slots", "Slots of the workers that are serving", "model")
+        wait = _gauge("queue_oldest_seconds", "The longest wait in the queue", "model")
+        workers = _gauge("workers", "Live workers", "model", "state")
+        gateways = _gauge("gateways", "Live gateways", "state")
+        ends = CounterMetricFamily(
+            "stayline_fleet_ends", "Sessions that have ended", labels=["model", "outcome"]
+        )
+        of_workers = Counter((one.member.model, one.member.state) for one in census.workers)
+        for model in census.models:
+            name = model.model
+            slots.add_metric([name], model.slots)
+            wait.add_metric([name], model.longest_wait_ms / 1000)
+            for state, count in model.sessions.items():
+                sessions.add_metric([name, state], count)
+            for outcome, count in model.ended.items():
+                ends.add_metric([name, outcome], count)
+            for state in get_args(State):
+                workers.add_metric([name, state], of_workers[name, state])
+        for state in ("serving", "draining"):
+            gateways.add_metric([state], sum(one.member.state == state for one in census.gateways))
+        yield from (sessions, slots, wait, workers, gateways, ends)
+
+
+def _gauge(name: str, help: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"stayline_fleet_{name}", help, labels=labels)

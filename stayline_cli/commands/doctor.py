@@ -1,0 +1,71 @@
+"""`stayline doctor`."""
+
+import click
+import msgspec
+from msgspec.structs import replace
+
+from broker.endpoint import Endpoint
+from broker.keys import ShardKeys, check_prefix
+from broker.layout import MOST_SHARDS
+from broker.link import Link
+from broker.topology import watching
+from stayline import StaylineError
+from stayline_cli.doctor import Finding
+from stayline_cli.doctor.fleet import check_fleet
+from stayline_cli.doctor.server import check_server
+from stayline_cli.flags import json_flag, redis_flags
+from stayline_cli.running import asynchronous
+from stayline_cli.terminal import say, show_json
+
+_UNREACHABLE = "Check that Redis runs, and the URL's host, port, TLS, user and password"
+
+
+@click.command()
+@redis_flags
+@json_flag
+@asynchronous
+async def doctor(redis: str, prefix: str, as_json: bool) -> int:
+    """Check Redis and the fleet, and say what to put right. It fails if a check does."""
+    check_prefix(prefix)
+    findings = await _check_servers(Endpoint(redis), prefix)
+    if not any(f.status == "failed" and f.check in ("reachability", "version") for f in findings):
+        findings += await check_fleet(redis, prefix)
+    if as_json:
+        show_json(msgspec.to_builtins(findings))
+    else:
+        _report(findings)
+    return any(finding.status == "failed" for finding in findings)
+
+
+async def _check_servers(endpoint: Endpoint, prefix: str) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        async with watching(endpoint) as topology:
+            shards = (ShardKeys(prefix, number) for number in reversed(range(MOST_SHARDS)))
+            primaries = {topology.primary(topology.slot(one.shard)): one for one in shards}
+            for address, shard in primaries.items():
+                try:
+                    async with Link(topology, shard.shard, "doctor") as link:
+                        found = await check_server(link, shard, fails_over=address is not None)
+                except StaylineError as error:
+                    found = [_unreachable(error)]
+                server = "{}:{}".format(*address) if address else str(endpoint)
+                findings += (replace(finding, server=server) for finding in found)
+    except StaylineError as error:
+        findings.append(replace(_unreachable(error), server=str(endpoint)))
+    return findings
+
+
+def _unreachable(error: StaylineError) -> Finding:
+    return Finding("reachability", "failed", error.message, _UNREACHABLE)
+
+
+def _report(findings: list[Finding]) -> None:
+    heading = None
+    for finding in findings:
+        if heading != (heading := finding.server or "The fleet"):
+            say(heading)
+        status = finding.status.upper() if finding.status == "failed" else finding.status
+        say(f"  {status:7}  {finding.check:12}  {finding.detail}")
+        if finding.remedy:
+            say(f"  {'':21}  -> {finding.remedy}")

@@ -1,0 +1,83 @@
+// Builds elements without ever parsing a string as HTML, so that callers' text stays text.
+
+export const $ = (id) => document.getElementById(id);
+
+/** `h("td.number", { title }, child, ...)`. A child that is null or false is left out. */
+export function h(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.className = classes.join(" ");
+  if (children[0]?.constructor === Object) {
+    for (const [attribute, value] of Object.entries(children.shift())) {
+      if (isShown(value)) element.setAttribute(attribute, value);
+    }
+  }
+  element.append(...children.flat().filter(isShown));
+  return element;
+}
+
+/** Changes only what differs, so that focus, selection and a click survive a refresh. */
+export function show(parent, ...children) {
+  const wanted = children.flat().filter(isShown);
+  const present = [...parent.childNodes];
+  wanted.forEach((child, index) => {
+    const [node, old] = [child instanceof Node ? child : new Text(child), present[index]];
+    if (!old) parent.append(node);
+    else if (old.isEqualNode(node)) return;
+    else if (old.nodeName !== node.nodeName || old instanceof Text) old.replaceWith(node);
+    else update(old, node);
+  });
+  for (const old of present.slice(wanted.length)) old.remove();
+}
+
+function update(old, node) {
+  for (const name of old.getAttributeNames()) {
+    if (!node.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of node.attributes) old.setAttribute(name, value);
+  show(old, [...node.childNodes]);
+}
+
+function isShown(value) {
+  return value !== null && value !== undefined && value !== false;
+}
+
+export function pill(state) {
+  return h("span.pill", { "data-state": state }, state.replaceAll("_", " "));
+}
+
+export function emptyRow(columns, text) {
+  return h("tr", h("td.empty", { colspan: columns }, text));
+}
+
+export function duration(milliseconds) {
+  if (milliseconds === null) return "–";
+  if (milliseconds < 1000) return `${Math.round(milliseconds)} ms`;
+  const seconds = milliseconds / 1000;
+  if (seconds < 60) return `${seconds.toFixed(1)} s`;
+  return `${Math.floor(seconds / 60)} min ${Math.floor(seconds % 60)} s`;
+}
+
+export function clock(time) {
+  return new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+}
+
+/** Resolves with the value of the button that was pressed, or with "". */
+export function confirmed(title, text, choices) {
+  const dialog = $("confirm");
+  const buttons = Object.entries(choices).map(([value, label]) =>
+    h("button.danger", { type: "button", value }, label),
+  );
+  const cancel = h("button", { type: "button", value: "", autofocus: "" }, "Cancel");
+  dialog.replaceChildren(h("h2", title), h("p", text), h("footer", cancel, buttons));
+  dialog.returnValue = "";
+  dialog.onclick = ({ target }) => target.matches("button") && dialog.close(target.value);
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
+}
+
+export function toast(text) {
+  const note = h("p", text);
+  $("toasts").append(note);
+  setTimeout(() => note.remove(), 6000);
+}

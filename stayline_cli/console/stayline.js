@@ -1,0 +1,336 @@
+// A browser's client for Stayline, whose calls outlive their connection. It has no dependencies.
+//
+//   const call = await connect(["wss://calls.example.com"], { model: "voice", apiKey: secret });
+//   call.addEventListener("response.output_audio.delta", (e) => play(decodeAudio(e.detail.delta)));
+//   call.appendAudio(pcm16);
+
+// Below the server's window of events, so that acks never wait behind input.
+const WINDOW_BYTES = 4 * 2 ** 20;
+const LARGEST_EVENT = 15 * 2 ** 20;
+const ACK_EVERY = 32;
+const TICK_MS = 250;
+const KEEPALIVE_MS = 30_000;
+// Refusals that say something about one gateway, and not about the session.
+const TRY_ANOTHER = ["connection_failed", "redis_unavailable", "gateway_draining", "resume_raced"];
+// A page cannot send pings. A gateway answers a repeat at once, even while Redis is away.
+const PROBE = JSON.stringify({ type: "session.update", session: {}, client_event_seq: 1 });
+
+export class StaylineError extends Error {
+  constructor({ code, message, retryable = false }) {
+    super(message);
+    Object.assign(this, { name: "StaylineError", code, retryable });
+  }
+}
+
+/** Opens a session on the first gateway that answers. */
+export async function connect(gateways, options = {}) {
+  const call = new Call(gateways, options);
+  await call.opened;
+  return call;
+}
+
+/**
+ * Dispatches each server event once and in order, as a CustomEvent of its type and of "event",
+ * with the event in `detail`. It adds "reconnecting", and "end" with a reason.
+ */
+class Call extends EventTarget {
+  /** The settings in force, the gateway that carries the call, and the count of resumes. */
+  session;
+  gateway;
+  resumes = 0;
+  /** Once the call is over: `{ reason, retryable }`. */
+  ending = null;
+
+  #urls;
+  #options;
+  #turn = -1;
+  #socket = null;
+  #token;
+  #unstored = [];
+  #stored = 1;
+  #sent = 0;
+  #sentBytes = 0;
+  #received = 0;
+  #acked = -1;
+  #heardAt = 0;
+  #probedAt = 0;
+  #spokeAt = 0;
+  #timer;
+  #waiting = [];
+
+  constructor(gateways, options) {
+    super();
+    this.#options = { linkTimeout: 5, resumeTimeout: 30, session: {}, ...options };
+    this.#urls = [gateways].flat().map((address) => realtimeUrl(address, options.model));
+    this.opened = this.#open();
+  }
+
+  /** Sends any command. It is kept until Redis has it, and sent again after a resume. */
+  send(event) {
+    if (this.ending) throw this.#failure();
+    const number = this.#stored + this.#unstored.length + 1;
+    const frame = JSON.stringify({ ...event, client_event_seq: number });
+    if (new Blob([frame]).size > LARGEST_EVENT) {
+      throw new StaylineError({ code: "event_too_large", message: "An event is at most 15 MiB" });
+    }
+    this.#unstored.push(frame);
+    this.#transmit();
+  }
+
+  /** Takes an ArrayBuffer or a typed array, in the session's input format. */
+  appendAudio(audio) {
+    this.send({ type: "input_audio_buffer.append", audio: encodeAudio(audio) });
+  }
+
+  commit({ respond = true } = {}) {
+    this.send({ type: "input_audio_buffer.commit", response_create: respond });
+  }
+
+  sendText(text, { respond = true } = {}) {
+    const item = { type: "message", role: "user", content: [{ type: "input_text", text }] };
+    this.send({ type: "conversation.item.create", item });
+    if (respond) this.send({ type: "response.create" });
+  }
+
+  /** Stops the running response, if any, and drops uncommitted audio. */
+  bargeIn() {
+    this.send({ type: "barge_in" });
+  }
+
+  /** Ends the session, after a running response. The "end" event follows. */
+  close() {
+    if (!this.ending) this.send({ type: "session.close" });
+  }
+
+  /** Resolves once Redis has all that was sent so far. */
+  flush() {
+    if (!this.#unstored.length) return Promise.resolve();
+    if (this.ending) return Promise.reject(this.#failure());
+    const number = this.#stored + this.#unstored.length;
+    return new Promise((resolve, reject) => this.#waiting.push({ number, resolve, reject }));
+  }
+
+  async #open() {
+    const first = { type: "session.update", session: this.#options.session, client_event_seq: 1 };
+    let failure = new StaylineError({ code: "invalid_url", message: "Give a gateway's URL" });
+    for (const _ of this.#urls) {
+      try {
+        await this.#dial(first);
+        this.#timer = setInterval(() => this.#tick(), TICK_MS);
+        return;
+      } catch (error) {
+        if (!TRY_ANOTHER.includes(error.code)) throw error;
+        failure = error;
+      }
+    }
+    throw failure;
+  }
+
+  async #resume() {
+    this.#socket.close();
+    this.#socket = null;
+    this.#emit("reconnecting", { gateway: this.gateway });
+    const deadline = performance.now() + this.#options.resumeTimeout * 1000;
+    for (let attempt = 0; !this.ending; attempt++) {
+      try {
+        return await this.#dial({
+          type: "session.resume",
+          session_id: this.session.id,
+          resume_token: this.#token,
+          last_received_server_event_seq: this.#received,
+        });
+      } catch (error) {
+        if (!TRY_ANOTHER.includes(error.code) || performance.now() > deadline) {
+          return this.#end(error.code, error.retryable);
+        }
+      }
+      const rounds = (attempt + 1) / this.#urls.length;
+      if (Number.isInteger(rounds)) {
+        await sleep(Math.min(25 * 2 ** rounds, 1000) * (0.5 + Math.random() / 2));
+      }
+    }
+  }
+
+  /** Resolves at the greeting, from when on the socket is the call's own. */
+  async #dial(first) {
+    const url = this.#urls[(this.#turn = (this.#turn + 1) % this.#urls.length)];
+    const socket = new WebSocket(url, await this.#protocols());
+    return new Promise((resolve, reject) => {
+      const refuse = (error) => {
+        clearTimeout(timer);
+        socket.onmessage = socket.onclose = null;
+        socket.close();
+        reject(new StaylineError(error));
+      };
+      const fail = () => refuse(unreachable(url));
+      const timer = setTimeout(fail, this.#options.linkTimeout * 1000);
+      socket.onclose = fail;
+      socket.onopen = () => {
+        // An open takes as long as the queue does.
+        if (first.type !== "session.resume") clearTimeout(timer);
+        socket.send(JSON.stringify(first));
+      };
+      socket.onmessage = ({ data }) => {
+        const event = JSON.parse(data);
+        if (event.type === "error") refuse(event.error);
+        if (event.type === "session.resync_required") {
+          refuse({ code: event.reason, message: "Events that never arrived are no longer stored" });
+        }
+        if (event.resume_token) {
+          clearTimeout(timer);
+          this.#adopt(socket, url, event);
+          resolve();
+        }
+      };
+    });
+  }
+
+  async #protocols() {
+    const { apiKey } = this.#options;
+    try {
+      const key = typeof apiKey === "function" ? await apiKey() : apiKey;
+      return key ? ["realtime", `openai-insecure-api-key.${key}`] : [];
+    } catch (cause) {
+      const message = `Could not fetch a key: ${cause.message}`;
+      throw new StaylineError({ code: "connection_failed", message, retryable: true });
+    }
+  }
+
+  #adopt(socket, url, greeting) {
+    socket.onmessage = ({ data }) => socket === this.#socket && this.#accept(JSON.parse(data));
+    socket.onclose = () => socket === this.#socket && this.#resume();
+    this.#socket = socket;
+    this.#token = greeting.resume_token;
+    this.gateway = url.origin;
+    this.session = greeting.session;
+    this.#heardAt = this.#spokeAt = performance.now();
+    this.#acked = -1;
+    this.#sent = this.#sentBytes = 0;
+    if (greeting.type === "session.resumed") {
+      if (greeting.last_received_client_event_seq < this.#stored) return this.#end("state_lost");
+      this.resumes++;
+      this.#onStored(greeting.last_received_client_event_seq);
+      this.#emit(greeting.type, { ...greeting, resent: this.#unstored.length });
+    }
+    this.#acknowledge();
+  }
+
+  #accept(event) {
+    this.#heardAt = performance.now();
+    if (event.type === "session.input_ack") return this.#onStored(event.client_event_seq);
+    if (event.type === "session.heartbeat_ack") return;
+    const number = event.server_event_seq;
+    if (number !== undefined) {
+      if (number <= this.#received) return;
+      if (number > this.#received + 1) return this.#resume();
+      this.#received = number;
+      if (number - this.#acked >= ACK_EVERY) this.#acknowledge();
+    }
+    if (event.type === "session.updated") this.session = event.session;
+    this.#emit(event.type, event);
+    if (event.type === "session.replaced") this.#end("session_replaced");
+    if (/^session\.(closed|expired)$/.test(event.type)) this.#end(event.reason, event.retryable);
+  }
+
+  #onStored(number) {
+    const frames = this.#unstored.splice(0, Math.max(number - this.#stored, 0));
+    this.#stored += frames.length;
+    for (const frame of frames.slice(0, this.#sent)) this.#sentBytes -= frame.length;
+    this.#sent = Math.max(this.#sent - frames.length, 0);
+    while (this.#waiting[0]?.number <= this.#stored) this.#waiting.shift().resolve();
+    this.#transmit();
+  }
+
+  #transmit() {
+    while (this.#socket && this.#sent < this.#unstored.length && this.#sentBytes < WINDOW_BYTES) {
+      const frame = this.#unstored[this.#sent++];
+      this.#sentBytes += frame.length;
+      this.#spokeAt = performance.now();
+      this.#write(frame);
+    }
+  }
+
+  #acknowledge() {
+    this.#acked = this.#received;
+    this.#write(JSON.stringify({ type: "session.event_ack", server_event_seq: this.#acked }));
+  }
+
+  #write(frame) {
+    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(frame);
+  }
+
+  #tick() {
+    if (!this.#socket) return;
+    const now = performance.now();
+    const timeout = this.#options.linkTimeout * 1000;
+    if (this.#received > this.#acked) this.#acknowledge();
+    if (now - this.#spokeAt > KEEPALIVE_MS) {
+      this.#spokeAt = now;
+      this.#write(JSON.stringify({ type: "session.heartbeat" }));
+    }
+    // A hidden tab's timers may be a minute late, so the wait counts from the probe.
+    if (this.#probedAt <= this.#heardAt && now - this.#heardAt > timeout / 2) {
+      this.#probedAt = now;
+      this.#write(PROBE);
+    } else if (this.#probedAt > this.#heardAt && now - this.#probedAt > timeout / 2) {
+      this.#resume();
+    }
+  }
+
+  #end(reason, retryable = false) {
+    this.ending = { reason, retryable };
+    clearInterval(this.#timer);
+    this.#socket?.close();
+    this.#socket = null;
+    for (const { reject } of this.#waiting.splice(0)) reject(this.#failure());
+    this.#emit("end", this.ending);
+  }
+
+  #failure() {
+    const { reason, retryable } = this.ending;
+    return new StaylineError({ code: reason, message: "The session has ended", retryable });
+  }
+
+  #emit(type, detail) {
+    this.dispatchEvent(new CustomEvent(type, { detail }));
+    if (detail.type) this.dispatchEvent(new CustomEvent("event", { detail }));
+  }
+}
+
+export function encodeAudio(audio) {
+  const bytes = ArrayBuffer.isView(audio)
+    ? new Uint8Array(audio.buffer, audio.byteOffset, audio.byteLength)
+    : new Uint8Array(audio);
+  let binary = "";
+  for (let start = 0; start < bytes.length; start += 8192) {
+    binary += String.fromCharCode(...bytes.subarray(start, start + 8192));
+  }
+  return btoa(binary);
+}
+
+/** The bytes of a delta, as an ArrayBuffer. */
+export function decodeAudio(base64) {
+  return Uint8Array.from(atob(base64), (character) => character.charCodeAt(0)).buffer;
+}
+
+function realtimeUrl(address, model) {
+  if (!/^(ws|http)s?:\/\/[^/]/.test(address)) {
+    const message = "A gateway's URL looks like ws://HOST:PORT or wss://HOST";
+    throw new StaylineError({ code: "invalid_url", message });
+  }
+  const url = new URL(String(address).replace(/^http/, "ws"));
+  if (url.pathname === "/") url.pathname = "/v1/realtime";
+  url.searchParams.set("duplex", "1");
+  if (model) url.searchParams.set("model", model);
+  return url;
+}
+
+function unreachable(url) {
+  // A browser does not tell a page why an upgrade failed.
+  const message = `${url.origin} cannot be reached, or has refused this page's key or origin`;
+  return { code: "connection_failed", message, retryable: true };
+}
+
+function sleep(milliseconds) {
+  return new Promise((resolve) => setTimeout(resolve, milliseconds));
+}

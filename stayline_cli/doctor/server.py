@@ -1,0 +1,123 @@
+"""Checks of one Redis primary."""
+
+import time
+from collections.abc import Iterator
+
+from broker import messages, permissions
+from broker.fitness import parse_info
+from broker.keys import ShardKeys
+from broker.link import Link
+from broker.scripts import run_script
+from stayline import StaylineError
+from stayline_cli.doctor import Finding
+
+_SLOW_MS = 5
+_PINGS = 5
+_NEARLY_FULL = 0.8
+_ACL_MANUAL = "docs/redis-servers.md lists the rules"
+
+
+async def check_server(link: Link, shard: ShardKeys, *, fails_over: bool) -> list[Finding]:
+    """Raises if the server cannot be reached."""
+    findings = [await _reachability(link)]
+    try:
+        info = parse_info(await link.call(("INFO",)))
+    except StaylineError as error:
+        if error.retryable:
+            raise
+        detail = "INFO is denied, so the version, eviction, persistence and replicas are unknown"
+        findings.append(
+            Finding("settings", "warning", detail, "Grant +info, or check them by hand")
+        )
+    else:
+        findings.append(version := _version(info))
+        if version.status == "failed":
+            return findings
+        findings += [_eviction(info), _memory(info), _persistence(info)]
+        findings.append(_replicas(info, fails_over=fails_over))
+    return [*findings, await _permissions(link, shard)]
+
+
+async def _reachability(link: Link) -> Finding:
+    best = float("inf")
+    for _ in range(_PINGS):
+        began = time.monotonic()
+        # An error is an answer too, and the check of permissions names it.
+        await link.pipeline([("PING",)])
+        best = min(best, (time.monotonic() - began) * 1000)
+    if best <= _SLOW_MS:
+        return Finding("reachability", "ok", f"Answers in {best:.1f} ms")
+    detail = f"Answers in {best:.1f} ms, and each frame goes there and back twice"
+    return Finding("reachability", "warning", detail, "Run gateways and workers in Redis's zone")
+
+
+def _version(info: dict[str, str]) -> Finding:
+    if "valkey_version" in info:
+        return Finding("version", "ok", f"Valkey {info['valkey_version']}")
+    version = info.get("redis_version", "0")
+    if info.get("redis_mode") == "sentinel":
+        return Finding("version", "failed", "This is a sentinel", "Use redis+sentinel://HOST/NAME")
+    if int(version.partition(".")[0]) >= 7:
+        return Finding("version", "ok", f"Redis {version}")
+    return Finding("version", "failed", f"Redis {version}", "Upgrade to Redis 7.0+ or Valkey")
+
+
+def _eviction(info: dict[str, str]) -> Finding:
+    if (policy := info.get("maxmemory_policy", "noeviction")) == "noeviction":
+        return Finding("eviction", "ok", "Nothing is evicted")
+    detail = f"Under {policy}, a full Redis drops parts of live calls"
+    return Finding("eviction", "failed", detail, "Set maxmemory-policy to noeviction")
+
+
+def _memory(info: dict[str, str]) -> Finding:
+    used, limit = (int(info.get(name, 0)) for name in ("used_memory", "maxmemory"))
+    if not limit:
+        detail = f"{used / 2**20:.0f} MiB with no limit, so an overload ends in the OOM killer"
+        return Finding("memory", "warning", detail, "Set maxmemory to 3/4 of what the host has")
+    detail = f"{used / 2**20:.0f} of {limit / 2**20:.0f} MiB"
+    if used < _NEARLY_FULL * limit:
+        return Finding("memory", "ok", detail)
+    remedy = "Raise maxmemory, or shorten the gateways' --timeline-ttl"
+    return Finding("memory", "warning", f"{detail}; from 90% new calls are refused", remedy)
+
+
+def _persistence(info: dict[str, str]) -> Finding:
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        remedy = "Free or repair its disk: until then Redis may refuse every write"
+        return Finding("persistence", "failed", "The last write to disk failed", remedy)
+    if info.get("aof_enabled") == "1":
+        return Finding("persistence", "ok", "The append-only file is on")
+    detail = "With no append-only file, a restart of Redis ends every call"
+    return Finding("persistence", "warning", detail, "Set appendonly to yes")
+
+
+def _replicas(info: dict[str, str], *, fails_over: bool) -> Finding:
+    if info.get("role", "master") != "master":
+        return Finding("replicas", "failed", "This is itself a replica", "Give the primary's URL")
+    online = sum(name.startswith("slave") and "state=online" in info[name] for name in info)
+    if online:
+        note = "" if fails_over else "; this URL follows a failover only if its name moves"
+        return Finding("replicas", "ok", f"{online} online{note}")
+    detail = "None is online, so the loss of this host ends its calls"
+    remedy = "Add a replica" + ", with Sentinel to promote it" * (not fails_over)
+    return Finding("replicas", "warning", detail, remedy)
+
+
+async def _permissions(link: Link, shard: ShardKeys) -> Finding:
+    needed, useful = permissions.needed(shard), permissions.useful(shard)
+    try:
+        asking = messages.AskPermissions(commands=needed | useful)
+        denied = set((await run_script(link, "denied", [shard.shard], asking)).denied)
+    except StaylineError as error:
+        remedy = f"Grant +eval +evalsha +time on the prefix's keys; {_ACL_MANUAL}"
+        return Finding("permissions", "failed", error.message, remedy)
+    if not denied:
+        return Finding("permissions", "ok", "All that is used is allowed")
+    remedy = f"Grant {' '.join(_in_order(denied, needed, useful))}; {_ACL_MANUAL}"
+    if denied & needed.keys():
+        return Finding("permissions", "failed", "Calls need commands that are denied", remedy)
+    return Finding("permissions", "warning", "Calls work, but lack some safeguards", remedy)
+
+
+def _in_order(denied: set[str], *lists: dict[str, list[str]]) -> Iterator[str]:
+    return (rule for rules in lists for rule in rules if rule in denied)
