@@ -1,15 +1,14 @@
-# Calls go to ws://127.0.0.1:8080, and Prometheus is at http://127.0.0.1:9090.
-# With real models: EXTRAS='[voice]' ADAPTER=voice docker compose up --build
+# On 127.0.0.1: calls at :8080, Grafana at :3000, Prometheus at :9090, and the console at :9080.
+# docs/deploying.md explains the variables, and the profiles `gpu` and `sentinel`.
 name: stayline
 
 x-stayline: &stayline
-  build:
-    context: .
-    args:
-      EXTRAS: ${EXTRAS:-}
+  build: .
   environment:
-    STAYLINE_REDIS: redis://redis:6379
+    STAYLINE_REDIS: ${REDIS_URL:-redis://redis:6379}
     STAYLINE_ADMIN_HOST: 0.0.0.0
+    # The console's password. Without one there is no console.
+    STAYLINE_ADMIN_TOKEN: ${ADMIN_TOKEN:-}
     STAYLINE_LOG_FORMAT: json
   depends_on:
     redis:
@@ -20,24 +19,49 @@ x-stayline: &stayline
   # Longer than --drain-timeout and the exit that follows it.
   stop_grace_period: 35s
 
+x-redis: &redis
+  image: redis:8
+  user: redis
+  healthcheck:
+    test: [CMD, redis-cli, -e, ping]
+    interval: 1s
+    retries: 30
+  restart: unless-stopped
+
+x-sentinel: &sentinel
+  image: redis:8
+  user: redis
+  profiles: [sentinel]
+  # A sentinel keeps its state in its configuration file, so each needs a copy.
+  command:
+    - sh
+    - -c
+    - test -f sentinel.conf || cat /etc/sentinel.conf > sentinel.conf;
+      exec redis-server sentinel.conf --sentinel
+  volumes: [./deploy/sentinel.conf:/etc/sentinel.conf:ro]
+  depends_on: [redis, redis-replica]
+  restart: unless-stopped
+
 services:
   redis:
-    image: redis:8
-    command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction]
+    <<: *redis
+    command: [redis-server, --appendonly, "yes", --maxmemory, 1gb, --maxmemory-policy, noeviction]
     volumes: [redis:/data]
-    healthcheck:
-      test: [CMD, redis-cli, -e, ping]
-      interval: 1s
-      retries: 30
-    restart: unless-stopped
+    networks: {default: {ipv4_address: 172.28.90.10}}
 
   gateway-1: &gateway
     <<: *stayline
-    command: [gateway, --host=0.0.0.0, --no-auth, "--default-model=${ADAPTER:-parrot}"]
+    command:
+      - gateway
+      - --host=0.0.0.0
+      - --no-auth
+      - --public-url=ws://127.0.0.1:8080
+      - --default-model=${DEFAULT_MODEL:-${ADAPTER:-parrot}}
   gateway-2: *gateway
 
   worker:
     <<: *stayline
+    build: {context: ., args: {EXTRAS: "${EXTRAS:-}"}}
     command: [worker, "--adapter=${ADAPTER:-parrot}"]
     volumes: [models:/home/stayline/.cache]
     deploy:
@@ -45,18 +69,65 @@ services:
 
   proxy:
     image: haproxy:3.2
+    user: haproxy
     volumes: [./deploy/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro]
     # On loopback, since these gateways run without --keys.
-    ports: ["127.0.0.1:8080:8080"]
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:9080:9080"]
     depends_on: [gateway-1, gateway-2]
     restart: unless-stopped
 
   prometheus:
     image: prom/prometheus:v3.5.0
-    volumes: [./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro]
+    user: nobody
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/rules.yml:/etc/prometheus/rules.yml:ro
     ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped
 
+  grafana:
+    image: grafana/grafana:12.1.0
+    user: "472"
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/stayline.json
+    volumes:
+      - ./deploy/grafana/datasources.yml:/etc/grafana/provisioning/datasources/stayline.yml:ro
+      - ./deploy/grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/stayline.yml:ro
+      - ./deploy/grafana/dashboard.json:/etc/grafana/dashboards/stayline.json:ro
+    ports: ["127.0.0.1:3000:3000"]
+    restart: unless-stopped
+
+  gpu-worker:
+    <<: *stayline
+    profiles: [gpu]
+    build: {context: ., args: {EXTRAS: "[voice]"}}
+    command: [worker, --adapter=voice]
+    volumes: [models:/home/stayline/.cache]
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+  redis-replica:
+    <<: *redis
+    profiles: [sentinel]
+    command: [redis-server, --appendonly, "yes", --maxmemory, 1gb, --maxmemory-policy, noeviction,
+              --replicaof, 172.28.90.10, "6379"]
+    volumes: [redis-replica:/data]
+    networks: {default: {ipv4_address: 172.28.90.11}}
+  sentinel-1: *sentinel
+  sentinel-2: *sentinel
+  sentinel-3: *sentinel
+
+networks:
+  default:
+    ipam:
+      config: [{subnet: 172.28.90.0/24, ip_range: 172.28.90.128/25}]
+
 volumes:
   redis:
+  redis-replica:
   models:

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import aiohttp
 import pytest
 
 from stayline import connect
@@ -34,6 +35,8 @@ async def test_dev_serves_through_a_kill_and_stops_everything_on_ctrl_c():
             os.kill(pids[0], signal.SIGKILL)
             assert await ask(call, "hello") == "hello"
         await dev.line_with("gateway-1 has ended")
+        async with aiohttp.request("GET", (await dev.line_with("Console:")).split()[1]) as console:
+            assert "<title>Stayline</title>" in await console.text()
         dev.signal(signal.SIGINT)
         assert await dev.wait() == 0
     finally:

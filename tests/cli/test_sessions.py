@@ -25,8 +25,11 @@ async def test_list_show_and_close(site, redis):
     ]
     assert r'{"call": "\x9b2J\u202e\n"}' in shown.out
     assert json.loads(as_json.out)["metadata"] == {"call": "\x9b2J\u202e\n"}
-    assert (await stayline("sessions", "close", wire.session_id, "--redis", redis.url)).status == 0
-    assert (await wire.until("session.closed"))["reason"] == "operator_close"
+    closed, told = await asyncio.gather(
+        stayline("sessions", "close", wire.session_id, "--redis", redis.url),
+        wire.until("session.closed"),
+    )
+    assert (closed.status, told["reason"]) == (0, "operator_close")
     assert [row["id"] for row in await listing(redis.url, "sessions")] == [other.session_id]
 
 
@@ -49,3 +52,22 @@ async def test_tail_follows_to_the_end_without_the_audio(site, redis):
     assert [event["type"] for event in followed] == wire.types[1:]
     (delta,) = [event for event in followed if event["type"] == DELTA]
     assert (delta["audio_bytes"], "delta" in delta) == (4, False)
+
+
+async def test_a_listing_filters_and_pages_and_finds_a_call_that_has_ended(site, redis):
+    url = await site.serving(Parrot())
+    wires = [await site.open(url, metadata={"queue": name}) for name in ("a=b", "c", "a=b")]
+    wanted = ["sessions", "list", "--json", "--metadata=queue=a=b", f"--redis={redis.url}"]
+    # A worker's variable is no filter.
+    first = await stayline(*wanted, "--limit=1", STAYLINE_MODEL="another")
+    second = await stayline(*wanted, "--limit=1", *first.err.split()[-2:])
+    found = {row["id"] for page in (first, second) for row in json.loads(page.out)}
+    assert (found, second.err) == ({wires[0].session_id, wires[2].session_id}, "")
+    await wires[0].send("session.close", reason="\x1b[2J")
+    await wires[0].closed()
+    ended, shown = await asyncio.gather(
+        stayline("sessions", "list", "--state=ended", *wanted[3:]),
+        stayline("sessions", "show", wires[0].session_id, wanted[-1]),
+    )
+    assert ended.out.split()[6::5] == [wires[0].session_id, r"\x1b[2J"]
+    assert shown.out.splitlines()[-1].split()[1:4] == ["ended", "worker-1", "client_close"]

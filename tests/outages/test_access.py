@@ -7,10 +7,12 @@ import pytest
 from structlog.testing import capture_logs
 
 from bench.callers import all_hear_more, calling
-from broker import client_secrets, growing, open_store
+from broker import client_secrets, growing, open_store, permissions
+from broker.keys import ShardKeys
+from broker.timeline import timeline_of
 from stayline import StaylineError
 from stayline_cli.local.redis import free_port
-from tests.support.command import run, stayline
+from tests.support.command import metric, run, stayline
 from tests.support.fleets import echo_fleet
 from tests.support.proxy import proxied
 from tests.support.site import open_site
@@ -48,8 +50,10 @@ async def everything(url):
         await client_secrets.mint(store, "acme", "{}", lifetime=1, per_minute=1)
         drained = await stayline("workers", "drain", "worker-1", "--redis", url)
         assert drained.status == 0, drained
+        assert await metric(fleet.nodes[0], "stayline_fleet_slots") == 60
         await fleet.nodes[0].process.kill()
         await all_hear_more(callers)
+        assert (await timeline_of(store, callers[0].call.session.id)).moments
 
 
 async def denied(server):
@@ -76,7 +80,10 @@ async def test_a_wait_that_is_denied_is_reported_and_done_without(redises, passw
     assert await denied(primary) - {"client|setinfo"} == {"wait"}
 
 
-def test_the_manual_lists_each_command_of_each_script():
+def test_the_manual_lists_each_command_of_each_script_as_the_doctor_does():
+    shard = ShardKeys("stayline", 0)
+    assert list(permissions.needed(shard)) == NEEDED[2:]
+    assert list(permissions.useful(shard)) == USEFUL
     scripts = (Path(__file__).parents[2] / "broker/lua").rglob("*.lua")
     calls = (re.findall(r"redis\.call\('(\w+)'", script.read_text()) for script in scripts)
     assert {f"+{name.lower()}" for names in calls for name in names} <= set(NEEDED)

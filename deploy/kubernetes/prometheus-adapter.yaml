@@ -1,0 +1,7 @@
+# Values for the Helm chart prometheus-adapter. This is no manifest.
+rules:
+  external:
+    - seriesQuery: model:stayline_slots_in_use:ratio
+      resources: {namespaced: false}
+      name: {matches: ^.*$, as: stayline_slots_in_use}
+      metricsQuery: max by (model) (<<.Series>>{<<.LabelMatchers>>})

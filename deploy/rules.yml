@@ -1,0 +1,114 @@
+# Each alert has its remedy in docs/operations.md, under its name.
+# The stayline_fleet_* series come from one gateway at a time. `max` and not `sum`, since two can
+# overlap for one scrape when that changes.
+groups:
+  - name: stayline-capacity
+    rules:
+      - record: model_state:stayline_fleet_sessions:max
+        expr: max by (model, state) (stayline_fleet_sessions)
+      # Queued sessions count, so that it goes above 1 when demand does. Workers scale on it.
+      - record: model:stayline_slots_in_use:ratio
+        expr: |
+          sum by (model) (model_state:stayline_fleet_sessions:max)
+            / clamp_min(max by (model) (stayline_fleet_slots), 1)
+
+      - alert: StaylineNoWorkers
+        expr: max by (model) (stayline_fleet_slots) == 0
+        for: 1m
+        labels: {severity: page}
+        annotations:
+          summary: "No worker serves {{ $labels.model }}"
+      - alert: StaylineSlotsNearlyFull
+        expr: model:stayline_slots_in_use:ratio > 0.85
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.model }} uses {{ $value | humanizePercentage }} of its slots"
+      - alert: StaylineCallsRefused
+        expr: |
+          sum(rate(stayline_gateway_opens_total{outcome=~"resource_exhausted|redis_unavailable"}[5m]))
+            / sum(rate(stayline_gateway_opens_total[5m])) > 0.02
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of new calls are refused"
+
+  - name: stayline-calls
+    rules:
+      - alert: StaylineCallsDropped
+        expr: |
+          sum by (model, outcome) (increase(stayline_fleet_ends_total{
+            outcome=~"worker_unavailable|crash_loop|state_lost|input_backpressure|internal_error"
+          }[5m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "Calls to {{ $labels.model }} have ended as {{ $labels.outcome }}"
+      - alert: StaylineResponsesFailing
+        expr: |
+          sum(rate(stayline_worker_responses_total{status="failed"}[5m]))
+            / sum(rate(stayline_worker_responses_total[5m])) > 0.05
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of responses fail"
+      - alert: StaylineSlowAnswers
+        expr: |
+          histogram_quantile(0.95,
+            sum by (le) (rate(stayline_worker_first_audio_seconds_bucket[5m]))) > 1.5
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "One answer in twenty takes over 1.5 s to its first audio"
+
+  - name: stayline-processes
+    rules:
+      - alert: StaylineFleetUnseen
+        expr: absent(stayline_fleet_gateways)
+        for: 3m
+        labels: {severity: page}
+        annotations:
+          summary: "No gateway reports the fleet's figures"
+      - alert: StaylineNoSpareGateway
+        expr: max(stayline_fleet_gateways{state="serving"}) < 2
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Calls have no second gateway to resume on"
+      - alert: StaylineWorkerStuck
+        expr: max by (model, state) (stayline_fleet_workers{state=~"hung|dead"}) > 0
+        for: 2m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A worker of {{ $labels.model }} is {{ $labels.state }}"
+      - alert: StaylineEventLoopLagging
+        expr: |
+          histogram_quantile(0.99,
+            sum by (instance, le) (rate(stayline_event_loop_lag_seconds_bucket[5m]))) > 0.05
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $labels.instance }} delays frames by over 50 ms"
+
+  - name: stayline-redis
+    rules:
+      - alert: StaylineRedisUnreachable
+        expr: sum by (instance) (rate(stayline_redis_failures_total{link="feed"}[1m])) > 0
+        for: 90s
+        labels: {severity: page}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing Redis"
+      - alert: StaylineRedisRefusing
+        expr: |
+          sum by (code) (rate(stayline_redis_errors_total{code=~"OOM|NOPERM|NOREPLICAS"}[1m])) > 0
+        for: 90s
+        labels: {severity: page}
+        annotations:
+          summary: "Redis refuses commands with {{ $labels.code }}"
+      - alert: StaylineRedisSlow
+        expr: |
+          histogram_quantile(0.99,
+            sum by (le) (rate(stayline_redis_call_seconds_bucket{link="write"}[5m]))) > 0.02
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: "Writes to Redis take longer than a frame"

@@ -1,0 +1,126 @@
+"""The console and its client, in a real browser."""
+
+import asyncio
+import base64
+import json
+import signal
+
+from stayline import connect, events
+from tests.operations.browser import browsing
+from tests.operations.compose import needs
+from tests.support.calls import next_of
+from tests.support.command import stayline
+from tests.support.waiting import lease_where, until
+
+pytestmark = needs("chromium")
+
+MARKUP = '<img src=x onerror="document.title=1"></td><b>'
+
+
+class Tap:
+    """The audio on all of a page's sockets."""
+
+    def __init__(self, page):
+        self.sent, self.received = {}, []
+        page.on("websocket", self._watch)
+
+    def _watch(self, socket):
+        socket.on("framesent", self._on_sent)
+        socket.on("framereceived", self._on_received)
+
+    def _on_sent(self, frame):
+        if "audio" in (event := json.loads(frame)):
+            self.sent[event["client_event_seq"]] = base64.b64decode(event["audio"])
+
+    def _on_received(self, frame):
+        if (event := json.loads(frame))["type"] == "response.output_audio.delta":
+            self.received.append(base64.b64decode(event["delta"]))
+
+    async def hear_more(self):
+        wanted = len(self.received) + 25
+        await until(lambda: len(self.received) > wanted)
+
+
+async def dial(page, model):
+    await page.get_by_label("Model").select_option(model)
+    await page.get_by_role("button", name="Call").click()
+    await page.locator("#call-state").get_by_text("connected").wait_for()
+
+
+async def test_a_call_goes_on_through_a_killed_gateway_and_a_frozen_one(stack, store, tmp_path):
+    *gateways, _ = await asyncio.gather(*(stack.gateway() for _ in range(3)), stack.worker("echo"))
+    async with browsing(tmp_path) as page:
+        tap = Tap(page)
+        await page.goto(gateways[2].admin)
+        await dial(page, "echo")
+        await page.get_by_role("button", name="Microphone").click()
+        await tap.hear_more()
+        await gateways[0].process.kill()
+        await page.get_by_text("Resumed on gateway-2 after").wait_for()
+        await tap.hear_more()
+        gateways[1].process.signal(signal.SIGSTOP)
+        await page.get_by_text("Resumed on gateway-3 after").wait_for()
+        await page.locator("#route").get_by_text("generation 3").wait_for()
+        await page.get_by_role("button", name="Microphone").click()
+        await page.locator("#turns").get_by_text("completed").wait_for()
+        spoken = [frame for _, frame in sorted(tap.sent.items())]
+        await until(lambda: len(tap.received) >= len(spoken))
+        assert tap.received == spoken
+        assert any(b"".join(spoken))
+        moments = await page.locator("#timeline b").all_inner_texts()
+        assert moments == ["opened", "claimed", *["detached", "resumed"] * 2]
+        whys = await page.locator("#timeline .tag").all_inner_texts()
+        assert whys[0] == "gateway lost"
+        await page.get_by_role("button", name="Hang up").click()
+        await page.get_by_text("The call has ended: client_close").wait_for()
+
+
+async def test_speech_is_answered_and_interrupted_and_text_stays_text(stack, store, tmp_path):
+    key = await stayline("keys", "new", "acme", "--keys", keys := tmp_path / "keys.toml")
+    gateway, _ = await asyncio.gather(
+        stack.gateway(f"--keys={keys}", "--admin-token=sesame"),
+        stack.worker("parrot", "--vad=light"),
+    )
+    login = {"username": "", "password": "sesame"}
+    async with browsing(tmp_path, http_credentials=login) as page:
+        await page.goto(gateway.admin)
+        await page.get_by_role("button", name="Call").click()
+        await page.get_by_text("has refused this page's key").wait_for()
+        await page.get_by_label("API key").fill(key.out.strip())
+        await dial(page, "parrot")
+        await page.get_by_label("Message").fill(MARKUP)
+        await page.keyboard.press("Enter")
+        await page.locator(".bubble.model").get_by_text(MARKUP).wait_for()
+        await page.get_by_role("button", name="Microphone").click()
+        # The sentence comes round again while its echo still plays.
+        await page.locator(".bubble.model.interrupted").first.wait_for()
+        await page.locator("#turns").get_by_text("cancelled").first.wait_for()
+        assert await page.locator(".notice.bad, #talk img").count() == 0
+        await page.get_by_role("button", name="Hang up").click()
+        await page.get_by_text("The call has ended").wait_for()
+
+
+async def test_an_operator_finds_a_call_drains_its_worker_and_purges_it(stack, store, tmp_path):
+    gateway, worker = await asyncio.gather(stack.gateway(), stack.worker("parrot"))
+    async with (
+        browsing(tmp_path) as page,
+        connect(gateway.url, model="parrot"),
+        connect(gateway.url, model="parrot", metadata={"name": MARKUP}) as call,
+    ):
+        await stack.worker("parrot")
+        await page.goto(gateway.admin)
+        await page.locator("#totals").get_by_text("2 of 16").wait_for()
+        await page.get_by_label("Search").fill(f"name={MARKUP}")
+        await page.locator("#sessions tr").nth(1).wait_for(state="detached")
+        await page.locator("#sessions").get_by_text(MARKUP).click()
+        await page.get_by_label("Drain worker-1").click()
+        await page.get_by_role("dialog").get_by_role("button", name="Drain").click()
+        await page.locator("#timeline").get_by_text("worker draining").wait_for()
+        assert await worker.process.wait() == 0
+        await lease_where(store, call.session.id, term=2)
+        assert (await page.title(), await page.locator("main img").count()) == ("Stayline", 0)
+        await page.get_by_role("button", name="Close", exact=True).click()
+        await page.get_by_role("button", name="Close and purge").click()
+        assert (await next_of(call, events.SessionClosed)).reason == "operator_close"
+        await page.locator("#detail").get_by_text(MARKUP).wait_for(state="detached")
+        await page.locator("#sessions").get_by_text("No sessions").wait_for()

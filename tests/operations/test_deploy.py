@@ -1,0 +1,62 @@
+"""What can be checked of deploy/ without a cluster."""
+
+import re
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from stayline_cli.main import cli
+from tests.operations.compose import ROOT, needs
+from tests.support.command import run
+
+RULE_TESTS = Path(__file__).with_name("rules_test.yml")
+RULES = (ROOT / "deploy/rules.yml").read_text()
+FOLDER = ROOT / "deploy/kubernetes"
+MANIFESTS = {
+    f"{manifest['kind']}/{manifest['metadata']['name']}": manifest
+    for file in yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
+    for manifest in yaml.safe_load_all((FOLDER / file).read_text())
+}
+
+
+@needs("promtool")
+async def test_promtool_passes_the_configuration_and_the_rules():
+    for check in (
+        ("check", "config", ROOT / "deploy/prometheus.yml"),
+        ("test", "rules", RULE_TESTS),
+    ):
+        result = await run("promtool", *check)
+        assert result.status == 0, result
+
+
+def test_each_alert_has_a_unit_test_and_a_remedy():
+    alerts = set(re.findall(r"alert: (\w+)", RULES))
+    assert alerts == set(re.findall(r"alertname: (\w+)", RULE_TESTS.read_text()))
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert alerts == set(re.findall(r"^\| `(Stayline\w+)`", manual, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", MANIFESTS)
+def test_a_manifest_fits_the_schema_of_kubernetes(name):
+    assert kubernetes_validate.validate(MANIFESTS[name], "1.34", strict=True)
+
+
+@pytest.mark.parametrize("role", ["gateway", "worker"])
+def test_a_pod_has_real_flags_and_time_to_drain(role):
+    pod = MANIFESTS[f"Deployment/stayline-{role}"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    name, *arguments = container["args"]
+    flags = cli.get_command(None, name).make_context(name, [*arguments, "--redis=x"]).params
+    assert pod["terminationGracePeriodSeconds"] >= flags["drain_timeout"] + 10
+    assert {"name": "admin", "containerPort": flags["admin_port"]} in container["ports"]
+
+
+def test_the_autoscaler_asks_for_a_figure_that_a_rule_records():
+    (served,) = yaml.safe_load((FOLDER / "prometheus-adapter.yaml").read_text())["rules"][
+        "external"
+    ]
+    (asked,) = MANIFESTS["HorizontalPodAutoscaler/stayline-worker"]["spec"]["metrics"]
+    assert asked["external"]["metric"]["name"] == served["name"]["as"]
+    assert f"record: {served['seriesQuery']}\n" in RULES
