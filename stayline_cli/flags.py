@@ -117,5 +117,17 @@ def own_redis_flag(command: _F) -> _F:
     return flag("--redis", metavar="URL", help="Use this Redis instead of starting one.")(command)
 
 
+def gateway_flags(command: _F) -> _F:
+    url = flag(
+        "--url",
+        "urls",
+        multiple=True,
+        default=["ws://127.0.0.1:8080"],
+        help="A gateway. Repeat it to name others.",
+    )
+    key = flag("--api-key", help="Better given as STAYLINE_API_KEY, which no process list shows.")
+    return url(key(command))
+
+
 def json_flag(command: _F) -> _F:
     return flag("--json", "as_json", is_flag=True, help="Print JSON.")(command)

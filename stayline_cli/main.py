@@ -22,6 +22,7 @@ _MODULES = {
     "layout": "layout",
     "keys": "keys",
     "doctor": "doctor",
+    "bench": "bench",
     "check-adapter": "check_adapter",
 }
 

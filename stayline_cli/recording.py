@@ -45,8 +45,12 @@ def write_recording(path: Path, audio: Audio) -> None:
     content = io.BytesIO()
     samples = np.frombuffer(audio.data, "<i2")
     soundfile.write(content, samples, audio.format.sample_rate, "PCM_16", format="WAV")
+    write_file(path, content.getvalue())
+
+
+def write_file(path: Path, content: bytes) -> None:
     try:
-        path.write_bytes(content.getvalue())
+        path.write_bytes(content)
     except OSError as error:
         raise _cannot_write(path, error) from None
 

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import os
 import re
-import resource
 import signal
 import socket
 from collections.abc import Callable, Coroutine
@@ -23,7 +22,7 @@ from stayline_cli.admin.port import Admin, Service
 from stayline_cli.flags import PORT, Seconds, flag, redis_flags, together
 from stayline_cli.listening import listening
 from stayline_cli.logs import configure_logs
-from stayline_cli.running import exit_at_once, unwrapped
+from stayline_cli.running import allow_many_sockets, exit_at_once, unwrapped
 from stayline_cli.terminal import complain
 
 _log = structlog.get_logger()
@@ -113,7 +112,7 @@ class Server:
 
     def run(self, main: Callable[[], Coroutine[Any, Any, None]]) -> NoReturn:
         configure_logs(self.flags.log_format)
-        _allow_many_sockets()
+        allow_many_sockets()
         # Until there is something to drain, a signal ends the process even inside a blocking load.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_signal)
@@ -144,9 +143,3 @@ class Server:
 
 async def _drain(service: Service, timeout: float | None) -> None:
     service.drain(timeout)
-
-
-def _allow_many_sockets() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -6,7 +6,7 @@ import anyio
 import click
 
 from stayline import Audio, AudioFormat, Call, StaylineError, connect, events
-from stayline_cli.flags import flag
+from stayline_cli.flags import flag, gateway_flags
 from stayline_cli.recording import check_writable, read_recording, write_recording
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, say
@@ -17,14 +17,7 @@ _HIGHEST_REPLY_RATE = 48_000
 
 @click.command()
 @click.argument("recording", metavar="FILE.wav", type=click.Path(path_type=Path))
-@flag(
-    "--url",
-    "urls",
-    multiple=True,
-    default=["ws://127.0.0.1:8080"],
-    help="A gateway. Repeat it to name others to resume on.",
-)
-@flag("--api-key", help="Better given as STAYLINE_API_KEY, which no process list shows.")
+@gateway_flags
 @flag("--model", show_default="the gateway's")
 @flag("--out", type=click.Path(path_type=Path), default="reply.wav", help="Where the reply goes.")
 @asynchronous

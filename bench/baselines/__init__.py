@@ -1,0 +1,1 @@
+"""What Stayline is measured against. Each module is a server, with the caller that speaks to it."""

@@ -1,0 +1,40 @@
+"""The floor: one aiohttp process that sends each message back unread."""
+
+import picows
+import uvloop
+from aiohttp import WSMsgType, web
+
+from bench.baselines.serving import serve
+from stayline_cli.load.caller import Caller
+
+
+async def echo(request: web.Request) -> web.StreamResponse:
+    socket = web.WebSocketResponse(compress=False, decode_text=False)
+    await socket.prepare(request)
+    async for message in socket:
+        await socket.send_frame(message.data, WSMsgType.TEXT)
+    return socket
+
+
+class BareCaller(Caller):
+    def __init__(self, number: int, url: str) -> None:
+        super().__init__(number)
+        self._url = url
+
+    async def run(self) -> None:
+        await self.use_socket(self._url)
+
+    def on_ws_connected(self, transport: picows.WSTransport) -> None:
+        self.on_open(transport)
+
+    def send_frame(self, number: int) -> None:
+        self.send(self.frame(number))
+
+    def on_text(self, transport: picows.WSTransport, text: bytes) -> None:
+        self.hear(text)
+
+
+if __name__ == "__main__":
+    app = web.Application()
+    app.router.add_get("/", echo)
+    uvloop.run(serve(app))

@@ -1,0 +1,92 @@
+"""python-socketio with its Redis manager: a gateway, and a worker that emits from outside.
+
+It has all that its manual offers for speed: uvloop, hiredis, WebSocket alone, no compression,
+a fast JSON module, and handlers that run in order with no task of their own. It has no fence, no
+log and no resume.
+"""
+
+import sys
+from typing import Any
+
+import msgspec
+import picows
+import socketio
+import uvloop
+from aiohttp import web
+from redis.asyncio import Redis
+
+from bench.baselines.serving import serve, settle
+from stayline_cli.load.caller import Caller
+
+_TO_THE_WORKER = "frames"
+_EVENT = b'42["audio",'
+
+
+class _FastJson:
+    @staticmethod
+    def dumps(value: object, **_: object) -> str:
+        return msgspec.json.encode(value).decode()
+
+    @staticmethod
+    def loads(text: str | bytes, **_: object) -> Any:
+        return msgspec.json.decode(text)
+
+
+async def gateway(url: str) -> None:
+    server = socketio.AsyncServer(
+        async_mode="aiohttp",
+        client_manager=socketio.AsyncRedisManager(url, json=_FastJson),
+        transports=["websocket"],
+        async_handlers=False,
+        http_compression=False,
+        json=_FastJson,
+    )
+    # Each socket's handler holds a connection while it publishes, and the usual pool has 100.
+    redis = Redis.from_url(url, max_connections=4096)
+
+    async def audio(sid: str, frame: str) -> None:
+        await redis.publish(_TO_THE_WORKER, f"{sid} {frame}")
+
+    server.on("audio", audio)
+    server.attach(app := web.Application())
+    await serve(app)
+
+
+async def worker(url: str) -> None:
+    outside = socketio.AsyncRedisManager(url, write_only=True, json=_FastJson)
+    frames = Redis.from_url(url, decode_responses=True, socket_timeout=None).pubsub()
+    await frames.subscribe(_TO_THE_WORKER)
+    settle()
+    print("ready", flush=True)
+    async for message in frames.listen():
+        if message["type"] == "message":
+            sid, frame = message["data"].split(" ", 1)
+            await outside.emit("audio", frame, namespace="/", room=sid)
+
+
+class SocketIoCaller(Caller):
+    """It speaks the protocol itself, so that it costs what the other callers do."""
+
+    def __init__(self, number: int, url: str) -> None:
+        super().__init__(number)
+        self._url = f"{url}/socket.io/?EIO=4&transport=websocket"
+
+    async def run(self) -> None:
+        await self.use_socket(self._url)
+
+    def send_frame(self, number: int) -> None:
+        self.send(b"%s%s]" % (_EVENT, self.frame(number)))
+
+    def on_text(self, transport: picows.WSTransport, text: bytes) -> None:
+        if text.startswith(_EVENT):
+            self.hear(text[len(_EVENT) : -1])
+        elif text.startswith(b"0"):
+            transport.send(picows.WSMsgType.TEXT, b"40")
+        elif text.startswith(b"40"):
+            self.on_open(transport)
+        elif text == b"2":
+            self.send(b"3")
+
+
+if __name__ == "__main__":
+    uvloop.run({"gateway": gateway, "worker": worker}[sys.argv[1]](sys.argv[2]))

@@ -1,0 +1,79 @@
+"""Stayline and its baselines as real processes, and what those use."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.baselines.bare_echo import BareCaller
+from bench.baselines.socket_io import SocketIoCaller
+from stayline_cli.load.caller import Caller
+from stayline_cli.load.realtime import Manner, RealtimeCaller
+from stayline_cli.local.child import Child
+from stayline_cli.local.redis import own_redis
+from stayline_cli.local.stack import local_stack
+
+
+class System(NamedTuple):
+    processes: dict[str, Child]
+    url: str
+    new_caller: Callable[[int], Caller]
+    redis: str = ""
+
+    def cpu_seconds(self) -> dict[str, float]:
+        """Of each process, with its threads, and of this one."""
+        used = {name: _cpu_seconds(child.pid) for name, child in self.processes.items()}
+        return used | {"callers": time.process_time()}
+
+    def resident_bytes(self) -> dict[str, int]:
+        return {name: _resident_bytes(child.pid) for name, child in self.processes.items()}
+
+
+def _cpu_seconds(pid: int) -> float:
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def _resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024
+
+
+@asynccontextmanager
+async def stayline(ack_every: int = 0, slots: int = 100_000) -> AsyncIterator[System]:
+    async with own_redis() as redis, local_stack(redis.url) as stack:
+        gateway, worker = await asyncio.gather(
+            stack.gateway(), stack.worker("echo", f"--slots={slots}")
+        )
+        manner = Manner(urls=[gateway.url], ack_every=ack_every)
+        processes = {"gateway": gateway.process, "worker": worker.process, "redis": redis.process}
+        yield System(processes, gateway.url, partial(RealtimeCaller, manner=manner), redis.url)
+
+
+async def _baseline(ending: AsyncExitStack, module: str, *arguments: str) -> tuple[Child, str]:
+    command = [sys.executable, "-m", f"bench.baselines.{module}", *arguments]
+    ending.push_async_callback((child := await Child.start(module, command)).kill)
+    return child, (await child.line_with("ready")).removeprefix("ready ")
+
+
+@asynccontextmanager
+async def socket_io() -> AsyncIterator[System]:
+    async with own_redis() as redis, AsyncExitStack() as ending:
+        (gateway, url), (worker, _) = await asyncio.gather(
+            *(_baseline(ending, "socket_io", role, redis.url) for role in ("gateway", "worker"))
+        )
+        processes = {"gateway": gateway, "worker": worker, "redis": redis.process}
+        yield System(processes, url, partial(SocketIoCaller, url=url))
+
+
+@asynccontextmanager
+async def bare_echo() -> AsyncIterator[System]:
+    async with AsyncExitStack() as ending:
+        server, url = await _baseline(ending, "bare_echo")
+        yield System({"gateway": server}, url, partial(BareCaller, url=url))
+
+
+Starter = Callable[[], AbstractAsyncContextManager[System]]

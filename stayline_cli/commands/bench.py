@@ -1,0 +1,132 @@
+"""`stayline bench`."""
+
+import asyncio
+import gc
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from stayline_cli.flags import COUNT, Seconds, flag, gateway_flags, json_flag
+from stayline_cli.load.caller import FRAME_SECONDS, Caller
+from stayline_cli.load.crowd import Crowd, gathering
+from stayline_cli.load.realtime import Manner, RealtimeCaller
+from stayline_cli.recording import check_writable, write_file
+from stayline_cli.running import allow_many_sockets, asynchronous
+from stayline_cli.terminal import ProgressLine, say, show_json
+
+_WARM_UP = 1.0
+_LAST_FRAMES = 10.0
+_PROGRESS_INTERVAL = 0.5
+_OWN_DELAY_MS = 5
+
+
+@click.command()
+@gateway_flags
+@flag("--model", default="echo", help="It must send each frame back, as `echo` does.")
+@flag("--calls", type=COUNT, default=50)
+@flag("--seconds", type=Seconds(least=0.1), default=10, help="How long to measure once all are in.")
+@flag("--opens-per-second", type=COUNT, default=100)
+@flag(
+    "--ack-every",
+    type=click.IntRange(0),
+    default=32,
+    help="Events between acks. With 0, callers neither acknowledge, number input nor resume.",
+)
+@flag("--out", type=click.Path(path_type=Path), help="Also write the JSON to this file.")
+@json_flag
+@asynchronous
+async def bench(
+    urls: tuple[str, ...],
+    api_key: str | None,
+    model: str,
+    calls: int,
+    seconds: float,
+    opens_per_second: int,
+    ack_every: int,
+    out: Path | None,
+    as_json: bool,
+) -> int:
+    """Hold calls that each send 20 ms frames, and time each from when it was due.
+
+    It fails if a call is refused or ends, or if a frame is lost or differs.
+    """
+    if out is not None:
+        check_writable(out)
+    allow_many_sockets()
+    manner = Manner(urls=urls, model=model, api_key=api_key, ack_every=ack_every)
+    async with gathering(lambda n: RealtimeCaller(n, manner, first_url=n)) as crowd:
+        with ProgressLine() as progress:
+            await _admit(crowd, calls, opens_per_second, progress)
+            report = {"model": model} | await _measure(crowd, seconds, progress)
+    if out is not None:
+        write_file(out, f"{json.dumps(report, indent=2)}\n".encode())
+    (show_json if as_json else _describe)(report)
+    return 0 if report["ok"] else 1
+
+
+async def _admit(crowd: Crowd, calls: int, per_second: int, progress: ProgressLine) -> None:
+    # One alone first, so that a wrong address, key or model is one clear error.
+    await crowd.admit(1, per_second=per_second)
+    if crowd.refused and (failure := crowd.refused[0].failure):
+        raise failure
+    admitting = asyncio.create_task(crowd.admit(calls - 1, per_second=per_second))
+    try:
+        while not admitting.done():
+            progress.update("Opening", f"{len(crowd.callers)} of {calls} calls")
+            await asyncio.wait([admitting], timeout=_PROGRESS_INTERVAL)
+        admitting.result()
+    finally:
+        admitting.cancel()
+
+
+async def _measure(crowd: Crowd, seconds: float, progress: ProgressLine) -> dict[str, Any]:
+    # Or this process's own collections would count as the stack's delay.
+    gc.freeze()
+    await asyncio.sleep(_WARM_UP)
+    crowd.count_afresh()
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        progress.update("Measuring", f"{left:.0f} s to go; {len(crowd.round_trips)} round trips")
+        await asyncio.sleep(min(left, _PROGRESS_INTERVAL))
+    progress.update("Waiting for the last frames")
+    lost, callers = await crowd.fall_silent(_LAST_FRAMES), crowd.callers
+    refused, failed = _causes(crowd.refused), _causes(callers)
+    return {
+        "ok": not (lost or refused or failed),
+        "seconds": seconds,
+        "frame_ms": FRAME_SECONDS * 1000,
+        "calls": len(callers),
+        "refused": refused,
+        "failed": failed,
+        "resumes": sum(one.resumes for one in callers if isinstance(one, RealtimeCaller)),
+        "frames": sum(caller.spoken for caller in callers),
+        "lost": lost,
+        "round_trip_ms": crowd.round_trips.summary(),
+        "longest_silence_ms": round(max(one.longest_silence for one in callers) * 1000, 1),
+        "own_delay_ms": crowd.own_delays.summary(),
+    }
+
+
+def _causes(callers: list[Caller]) -> dict[str, int]:
+    return Counter(caller.failure.code for caller in callers if caller.failure)
+
+
+def _describe(report: dict[str, Any]) -> None:
+    def listed(name: str) -> str:
+        return ", ".join(f"{key} {value}" for key, value in report[name].items())
+
+    say(f"Calls            {report['calls']} held, with {report['resumes']} resume(s)")
+    for name in ("refused", "failed"):
+        if report[name]:
+            say(f"{name.capitalize():16} {listed(name)}")
+    say(f"Frames           {report['frames']} sent, {report['lost']} lost")
+    say(
+        f"Round trip, ms   {listed('round_trip_ms') or 'No frame came back: is the model an echo?'}"
+    )
+    say(f"Longest silence  {report['longest_silence_ms']} ms")
+    if (late := report["own_delay_ms"].get("p99", 0)) > _OWN_DELAY_MS:
+        say(f"This process itself sent up to {late} ms late: give it a core, or run several")

@@ -1,0 +1,1 @@
+"""A load generator that costs its machine little, so that it measures the stack and not itself."""
