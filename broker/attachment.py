@@ -1,15 +1,13 @@
 """A socket's hold on a session: it appends commands and reads events."""
 
 import asyncio
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from broker import messages
-from broker.hold import Hold, Home, byte_size
+from broker.hold import Hold, Home
 from broker.lease import Activity, Lease
-from broker.messages import Append, Write
+from broker.messages import Extras
+from broker.writes import Append
 from stayline import StaylineError
 
 _TURN_ENTRIES = 32
@@ -18,26 +16,18 @@ _TURN_BYTES = 64 * 1024
 _ACK_INTERVAL = 0.5
 
 
-class _Unsent(NamedTuple):
-    command: str | None
-    client_seq: int
-    activity: Activity
-    close_reason: str | None
-
-
 class Attachment(Hold):
     counter = "generation"
+    other_counter = "term"
     writes_to = "commands"
     reads_from = "events"
 
     def __init__(self, home: Home, lease: Lease, cursor: int, token: str) -> None:
         super().__init__(home, lease, cursor)
         self.resume_token = token
-        self.on_stored: Callable[[int], None] | None = None
-        """Told the client's own number of the last input that Redis has."""
-        self._stored_backlog = lease.commands_bytes
+        self.backlog = lease.commands_bytes
         self._head = lease.commands_head
-        self._unsent: deque[_Unsent] = deque()
+        self._unsent: list[Append] = []
         self._received = self._acknowledged = lease.events_acked
         self._client_seq = 0
         self._acknowledging = False
@@ -54,11 +44,36 @@ class Attachment(Hold):
 
         A `close_reason` starts the deadline by which the session ends, whatever the worker does.
         """
-        if command is None and self._unsent and self._unsent[-1].command is None:
-            self._unsent.pop()
-        self._unsent.append(_Unsent(command, client_seq, activity, close_reason))
-        self.unstored_bytes += byte_size(command or "")
+        if not self._unsent or self._is_full(write := self._unsent[-1]):
+            first = self._head + 1
+            write = Append(
+                session=self.session_id,
+                keys=self._keys,
+                fence=self.fence,
+                first=first,
+                position=first,
+                reaches=self._head,
+                entries=[],
+            )
+            self._unsent.append(write)
+        write.activity = activity
+        if client_seq:
+            write.client_seq = self._client_seq = max(self._client_seq, client_seq)
+        if close_reason is not None and write.extras is None:
+            write.extras = Extras(close_reason=close_reason)
+        if command is not None:
+            size = len(command) if command.isascii() else len(command.encode())
+            write.entries.append(command)
+            write.reaches = self._head = self._head + 1
+            write.size = write.weight = write.size + size
+            self.backlog += size
+            self.unstored_bytes += size
         self._home.commits.enqueue(self)
+
+    def _is_full(self, write: Append) -> bool:
+        # In a rush of resumes each call is heard again before any call's backlog is stored.
+        is_first = not self._introduced and len(self._unsent) == 1
+        return len(write.entries) >= (1 if is_first else _TURN_ENTRIES) or write.size >= _TURN_BYTES
 
     async def touch(self, activity: Activity) -> None:
         """Record that the client has spoken, which also retires its previous token."""
@@ -114,33 +129,4 @@ class Attachment(Hold):
         return bool(self._unsent)
 
     def _take(self) -> Append:
-        write = Append(
-            session=self.session_id,
-            fence=self.fence,
-            reader=self._route.worker,
-            first=self._head + 1,
-            entries=[],
-            client_seq=0,
-            activity="signal",
-        )
-        # In a rush of resumes each call is heard again before any call's backlog is stored.
-        size, most = 0, _TURN_ENTRIES if self._introduced else 1
-        while self._unsent and len(write.entries) < most and size < _TURN_BYTES:
-            command, client_seq, write.activity, close_reason = self._unsent.popleft()
-            write.client_seq = max(write.client_seq, client_seq)
-            write.close_reason = write.close_reason or close_reason
-            if command is not None:
-                write.entries.append(command)
-                size += len(command)
-        self._head += len(write.entries)
-        self._client_seq = max(self._client_seq, write.client_seq)
-        return write
-
-    def write_keys(self) -> list[str]:
-        shard, session_id = self.shard, self.session_id
-        return [shard.lease(session_id), shard.commands(session_id), shard.feed(self._route.worker)]
-
-    def _stored(self, write: Write) -> None:
-        super()._stored(write)
-        if isinstance(write, Append) and write.client_seq and self.on_stored is not None:
-            self.on_stored(write.client_seq)
+        return self._unsent.pop(0)

@@ -47,7 +47,7 @@ class CacheTransfer:
     async def _stow(self, link: Link, field: str, chunk: bytes) -> None:
         call = messages.Stow(fence=self._fence, field=field, lifetime_ms=_LIFETIME_MS)
         outcome = (
-            await run_script(link, "stow", [self._lease_key, self._key], call, chunk)
+            await run_script(link, "stow", [self._lease_key, self._key], call, plain=[chunk])
         ).outcome
         if outcome == "no_room":
             raise StaylineError("resource_exhausted", "Redis is near its maxmemory")

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import structlog
 
+from broker.clock import RedisClock
 from broker.link import Backoff, Command, Link, checked
 from broker.messages import Copy
 from broker.metrics import FEED_RESYNCS, HOP_SECONDS
@@ -32,15 +33,15 @@ class FeedReader:
         absent_key: str,
         bell: str | None,
         *,
-        hop: str,
+        clock: RedisClock,
         on_copy: Callable[[Copy], None],
         on_hole: Callable[[], None],
         on_bell: Callable[[], None],
         on_connection: Callable[[bool], None],
         on_second: Callable[[], None],
     ) -> None:
-        self._hop = HOP_SECONDS.labels(hop)
-        self._clock_offset = 0.0
+        self._hop = HOP_SECONDS.by_label["gateway_to_worker" if bell else "worker_to_gateway"]
+        self._clock = clock
         self._connected = False
         self._on_connection = on_connection
         self._on_second = on_second
@@ -98,12 +99,9 @@ class FeedReader:
                     self._on_bell()
 
     async def _check(self) -> None:
-        """Also reads Redis's clock, since this host's own may be far from it."""
         asked_at = time.monotonic()
-        _, (seconds, microseconds) = map(
-            checked, await self._link.pipeline([self._probe, ("TIME",)])
-        )
-        self._clock_offset = int(seconds) + int(microseconds) / 1e6 - asked_at
+        _, now = map(checked, await self._link.pipeline([self._probe, ("TIME",)]))
+        self._clock.set(now, asked_at)
 
     def _read_command(self) -> Command:
         read = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", _BLOCK_SECONDS * 1000, "STREAMS")
@@ -118,8 +116,8 @@ class FeedReader:
                 self._resync()
             self._position = number
             copies = _decode(packed)
-            if copies and (stored_at := copies[0].stored_at):
-                self._hop.observe(max(time.monotonic() + self._clock_offset - stored_at, 0))
+            if copies and (since := copies[0].queued_at):
+                self._hop.observe(max((self._clock.at(time.monotonic()) or 0) - since, 0))
             for copy in copies:
                 self._on_copy(copy)
 

@@ -1,6 +1,5 @@
 """Group commit: what gathered while one script was in flight goes out in the next."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,11 +7,12 @@ from typing import Protocol
 
 import structlog
 
+from broker.clock import RedisClock
 from broker.keys import ShardKeys
 from broker.link import Backoff, Link
-from broker.messages import Batch, Write, WriteResult
-from broker.metrics import HOP_SECONDS
-from broker.scripts import run_script
+from broker.messages import WriteResult
+from broker.wakeup import Wakeup
+from broker.writes import Write, write_all
 from stayline import StaylineError
 
 _log = structlog.get_logger()
@@ -25,9 +25,7 @@ class Writer(Protocol):
     def next_write(self) -> Write | None:
         """The write to send. It stays the same until `settle` has had its result."""
 
-    def write_keys(self) -> list[str]: ...
-
-    def settle(self, result: WriteResult) -> None: ...
+    def settle(self, write: Write, refusal: WriteResult | None) -> None: ...
 
 
 class GroupCommit:
@@ -38,23 +36,22 @@ class GroupCommit:
         link: Link,
         shard: ShardKeys,
         script: str,
-        *,
-        hop: str,
+        clock: RedisClock,
         on_reconnect: Callable[[], None],
     ) -> None:
-        self._hop = HOP_SECONDS.labels(hop)
-        self._waiting_since = 0.0
-        self._on_reconnect = on_reconnect
         self._link = link
         self._shard = shard
         self._script = script
+        self._clock = clock
+        self._on_reconnect = on_reconnect
         self._queue: dict[Writer, None] = {}
-        self._work = asyncio.Event()
+        self._waiting_since = 0.0
+        self._work = Wakeup()
 
     def enqueue(self, writer: Writer) -> None:
         if not self._queue:
             self._waiting_since = time.monotonic()
-            self._work.set()
+            self._work.wake()
         self._queue[writer] = None
 
     async def run(self) -> None:
@@ -63,44 +60,41 @@ class GroupCommit:
             with suppress(StaylineError):
                 await self._link.call(("PING",))
             while True:
-                await self._work.wait()
-                since, (writers, writes) = self._waiting_since, self._gather()
+                while not self._queue:
+                    await self._work.wait()
+                queued_at = self._clock.at(self._waiting_since)
+                writers, writes = self._gather()
                 if writes:
-                    results = await self._send(writers, writes)
-                    self._hop.observe(time.monotonic() - since)
-                    for writer, result in zip(writers, results, strict=True):
-                        writer.settle(result)
+                    refusals = await self._send(writes, queued_at)
+                    for index, writer in enumerate(writers):
+                        writer.settle(writes[index], refusals.get(index))
 
     def _gather(self) -> tuple[list[Writer], list[Write]]:
         writers, writes, entries, size = [], [], 0, 0
-        while self._queue and entries < _BATCH_ENTRIES and size < _BATCH_BYTES:
-            writer = next(iter(self._queue))
-            del self._queue[writer]
+        queue, self._queue = iter(self._queue), {}
+        for writer in queue:
             if (write := writer.next_write()) is not None:
                 writers.append(writer)
                 writes.append(write)
                 entries += len(write.entries) or 1
-                size += sum(map(len, write.entries))
-        if self._queue:
-            self._waiting_since = time.monotonic()
-        else:
-            self._work.clear()
+                size += write.size
+                if entries >= _BATCH_ENTRIES or size >= _BATCH_BYTES:
+                    self._queue = dict.fromkeys(queue) | self._queue
+                    self._waiting_since = time.monotonic()
+                    break
         return writers, writes
 
-    async def _send(self, writers: list[Writer], writes: list[Write]) -> list[WriteResult]:
+    async def _send(self, writes: list[Write], queued_at: float | None) -> dict[int, WriteResult]:
         """Repeats until Redis answers. The logs' numbering makes a repeat harmless."""
-        keys = [self._shard.deadlines]
-        for writer in writers:
-            keys += writer.write_keys()
-        batch, backoff = Batch(writes=writes), Backoff()
+        backoff = None
         while True:
             try:
-                reply = await run_script(self._link, self._script, keys, batch)
+                refusals = await write_all(self._link, self._script, self._shard, writes, queued_at)
                 break
             except StaylineError as error:
-                if backoff.is_fresh:
+                if backoff is None:
                     _log.warning("writes are held back", cause=error.message)
-            await backoff.wait()
-        if not backoff.is_fresh:
+            await (backoff := backoff or Backoff()).wait()
+        if backoff is not None:
             self._on_reconnect()
-        return reply.results
+        return refusals

@@ -9,19 +9,19 @@ from typing import ClassVar, Literal, NamedTuple
 
 import structlog
 from msgspec import Struct
-from msgspec.structs import replace
 
 from broker import messages
 from broker.chores import Spawn
 from broker.fleet import Member
 from broker.group_commit import GroupCommit
-from broker.lease import Counter, Lease
+from broker.lease import Counter, Lease, Route
 from broker.log_reader import HEALING_POLL, HEALING_POLLS, Deliver, LogReader
 from broker.logs import fences_of
-from broker.messages import Copy, LogName, Write, WriteResult
+from broker.messages import Copy, LogName, WriteResult
 from broker.metrics import FENCE_REFUSALS, LOST_TAILS
 from broker.store import Store
 from broker.tail import Tail, Tails
+from broker.writes import Write
 from stayline import StaylineError
 
 _log = structlog.get_logger()
@@ -57,6 +57,7 @@ class Home(NamedTuple):
 
 class Hold(ABC):
     counter: ClassVar[Counter]
+    other_counter: ClassVar[Counter]
     writes_to: ClassVar[LogName]
     reads_from: ClassVar[LogName]
 
@@ -69,22 +70,24 @@ class Hold(ABC):
         self.loss: Loss | None = None
         self.is_level = False
         """Whether `listen` can do without reading the log, since the feed will bring all."""
+        self.on_stored: Callable[[int], None] | None = None
+        """Told the client's own number of the last input that Redis has."""
         self._home = home
         self.shard = home.store.shard(lease.id)
-        self._route = lease.route
-        self._other_end = "worker" if self.counter == "generation" else "gateway"
+        self._keys = self.shard.of_writer(lease.id, self.counter)
+        self._other_end = lease.holder(self.other_counter)
         self._cursor = cursor
         self._reader: LogReader | None = None
         self._on_loss: Callable[[Loss], None] | None = None
         self._in_flight: Write | None = None
-        self._sent: Write | None = None
         self._tail = Tail(home.tails)
         self._written: int | None = None
         self._early_polls = 0
         self._refused = self._introduced = self._paused = False
-        self._settled = asyncio.Event()
-        # An upper bound on the log's unconsumed bytes. Redis is asked only when it looks high.
-        self._stored_backlog = 0
+        self._settled: asyncio.Event | None = None
+        self.backlog = 0
+        """An upper bound on the bytes that the other end has yet to consume. Redis is asked only
+        when it looks high."""
         self.unstored_bytes = 0
 
     # Reading
@@ -110,8 +113,8 @@ class Hold(ABC):
 
     def offer(self, copy: Copy) -> None:
         if copy.writer is not None:
-            self._expect(copy.writer)
-            self._fences.note("term" if self.counter == "generation" else "generation", copy.fence)
+            self._other_end = copy.writer
+            self._fences.note(self.other_counter, copy.fence)
         if self._reader is not None:
             self._reader.offer(copy)
         self.is_level = False
@@ -149,9 +152,6 @@ class Hold(ABC):
     def _has_unsent(self) -> bool: ...
 
     @abstractmethod
-    def write_keys(self) -> list[str]: ...
-
-    @abstractmethod
     def _write_nothing(self) -> None:
         """Make a write that adds nothing to the log."""
 
@@ -160,38 +160,42 @@ class Hold(ABC):
         if self._written is not None:
             self._write_nothing()
 
-    def _stored(self, write: Write) -> None:
-        size = sum(map(byte_size, write.entries))
-        self._written = write.reaches
-        if write.reaches >= write.position:
-            self._tail.keep(write, size + write.other_bytes)
-        self.unstored_bytes -= size
-        self._stored_backlog += size
-
     def next_write(self) -> Write | None:
         if self.loss is not None or self._refused or self._paused:
             return None
-        if self._in_flight is None and self._has_unsent():
-            self._in_flight = self._take()
-            if not self._introduced and self._in_flight.entries:
-                self._introduced, self._in_flight.writer = True, self.lease.holder(self.counter)
-        write = self._sent = self._tail.lost[0] if self._tail.lost else self._in_flight
+        write = self._in_flight
+        if write is None and self._has_unsent():
+            write = self._in_flight = self._take()
+            if not self._introduced and write.entries:
+                self._introduced, write.writer = True, self.lease.holder(self.counter)
+        if self._tail.lost:
+            write = self._tail.lost[-1]
         if write is not None:
-            write.reader = getattr(self._route, self._other_end)
+            write.reader = self._other_end
         return write
 
-    def settle(self, result: WriteResult) -> None:
-        write = self._sent
-        assert write is not None
-        match result.outcome:
-            case "ok" if write is self._in_flight:
-                self._in_flight, self._sent, self._early_polls = None, None, 0
-                self._stored(write)
-            case "ok":
-                self._tail.lost.popleft()
+    def settle(self, write: Write, refusal: WriteResult | None) -> None:
+        if refusal is not None:
+            self._on_refusal(refusal)
+        elif write is self._in_flight:
+            self._in_flight, self._written, self._early_polls = None, write.reaches, 0
+            self.unstored_bytes -= write.size
+            if write.reaches >= write.position:
+                self._tail.keep(write)
+            if self.on_stored is not None and write.client_seq:
+                self.on_stored(write.client_seq)
+        else:
+            self._tail.lost.pop()
+        if self._settled is not None:
+            self._wake_waiters()
+        if self._in_flight is not None or self._has_unsent():
+            self._home.commits.enqueue(self)
+
+    def _on_refusal(self, refusal: WriteResult) -> None:
+        match refusal.outcome:
             case "misrouted":
-                self._expect(result.reader)
-            case "gap" if self._tail.rewind(result.wanted or 0):
+                self._other_end = refusal.reader
+            case "gap" if self._tail.rewind(refusal.wanted or 0):
                 LOST_TAILS.labels("rewritten").inc()
                 _log.warning("rewriting", session=self.session_id, writes=len(self._tail.lost))
             case "early" if self._early_polls < HEALING_POLLS:
@@ -199,47 +203,49 @@ class Hold(ABC):
                 self._paused, self._early_polls = True, self._early_polls + 1
                 asyncio.get_running_loop().call_later(HEALING_POLL, self._go_on)
             case "fenced" | "ended":
-                if result.outcome == "fenced":
+                if refusal.outcome == "fenced":
                     FENCE_REFUSALS.labels(self.counter).inc()
                 self._refused = True
                 self.catch_up()
             case _:
-                _log.error("write refused", session=self.session_id, result=result)
+                _log.error("write refused", session=self.session_id, result=refusal)
                 self._lose_state()
-        self._settled.set()
-        if self._in_flight is not None or self._has_unsent():
-            self._home.commits.enqueue(self)
 
     def _go_on(self) -> None:
         self._paused = False
         self._home.commits.enqueue(self)
 
-    def _expect(self, reader: str | None) -> None:
-        self._route = replace(self._route, **{self._other_end: reader})
+    def _route(self) -> Route:
+        own, model = self.lease.holder(self.counter), self.lease.model
+        ends = (own, self._other_end) if self.counter == "generation" else (self._other_end, own)
+        return Route(model, *ends)
 
     async def _next_settle(self) -> None:
-        self._settled.clear()
+        self._settled = self._settled or asyncio.Event()
         await self._settled.wait()
+
+    def _wake_waiters(self) -> None:
+        if self._settled is not None:
+            self._settled.set()
+            self._settled = None
 
     async def flush(self) -> None:
         """Wait until Redis has all that was written, or never will."""
         while (self._in_flight or self._has_unsent()) and not (self.loss or self._refused):
             await self._next_settle()
 
-    def may_be_over(self, limit: int) -> bool:
-        return self._stored_backlog + self.unstored_bytes >= limit
-
     async def wait_under(self, limit: int) -> None:
         """Wait until the other end has fewer than `limit` bytes left to consume."""
-        while self.may_be_over(limit) and self.loss is None:
-            before = self._stored_backlog
+        while self.backlog >= limit and self.loss is None:
+            stored_before = self.backlog - self.unstored_bytes
             with suppress(StaylineError):
                 read = messages.Read(session=self.session_id, log=self.writes_to)
                 reply = await self._home.store.attempt(read)
                 self.lease = reply.lease or self.lease
                 # What was stored meanwhile may be counted twice, which errs on the safe side.
-                self._stored_backlog = reply.backlog + max(self._stored_backlog - before, 0)
-            if self.may_be_over(limit):
+                since = max(self.backlog - self.unstored_bytes - stored_before, 0)
+                self.backlog = reply.backlog + since + self.unstored_bytes
+            if self.backlog >= limit:
                 await asyncio.sleep(_BACKLOG_POLL)
 
     # Leaving
@@ -256,7 +262,7 @@ class Hold(ABC):
         """Nobody else could restore what Redis has forgotten of this holder's writes."""
         while True:
             call.written = self._written
-            reply = await self._home.store.attempt(call, self._route)
+            reply = await self._home.store.attempt(call, self._route())
             if reply.outcome != "gap" or self.loss is not None or self._refused:
                 return reply
             self.restate()
@@ -300,14 +306,10 @@ class Hold(ABC):
         if self.loss is not None:
             return
         self.loss = loss
-        self._settled.set()
+        self._wake_waiters()
         self._home.forget(self)
         self._tail.forget_before(math.inf)
         if self._reader is not None:
             self._reader.stop()
         if self._on_loss is not None:
             self._on_loss(loss)
-
-
-def byte_size(entry: str) -> int:
-    return len(entry) if entry.isascii() else len(entry.encode())

@@ -52,8 +52,9 @@ class Holdings:
     def route(self, copy: messages.Copy) -> None:
         for hold in self._holds.get(copy.session, ()):
             hold.offer(copy)
-        for acquisition in self._in_flight.get(copy.session, ()):
-            acquisition.missed_news = True
+        if self._in_flight:
+            for acquisition in self._in_flight.get(copy.session, ()):
+                acquisition.missed_news = True
 
     def catch_up(self, shard: ShardKeys) -> None:
         for hold in self._in(shard):

@@ -3,7 +3,7 @@
 import re
 import secrets
 
-from broker.lease import Route
+from broker.lease import Counter, Route
 from stayline import StaylineError
 
 LAYOUT_VERSION = 1
@@ -73,6 +73,10 @@ class ShardKeys:
 
     def events(self, session_id: str) -> str:
         return f"{self._base}:session:{session_id}:events"
+
+    def of_writer(self, session_id: str, counter: Counter) -> tuple[str, str]:
+        log = self.commands if counter == "generation" else self.events
+        return self.lease(session_id), log(session_id)
 
     def checkpoint(self, session_id: str) -> str:
         return f"{self._base}:session:{session_id}:checkpoint"

@@ -15,6 +15,7 @@ from broker.endpoint import Address
 from broker.metrics import REDIS_ERROR_CODES, REDIS_ERRORS, REDIS_FAILURES, REDIS_SECONDS
 from broker.refusals import Unavailable
 from broker.topology import Topology
+from broker.wire import Wire
 from stayline import StaylineError
 
 Command = Sequence[str | bytes | int]
@@ -50,10 +51,11 @@ class Link:
         self._slot = topology.slot(key)
         self._timeout = timeout
         self._failures = REDIS_FAILURES.labels(name)
-        self._seconds = REDIS_SECONDS.labels(name)
+        self._seconds = REDIS_SECONDS.by_label[name]
         self._connection: AbstractConnection | None = None
+        self._connecting: asyncio.Timeout | None = None
+        self._wire: Wire | None = None
         self._address: Address | None = None
-        self._deadline: asyncio.Timeout | None = None
         self._broken_off = False
         topology.followers.add(self)
 
@@ -64,7 +66,10 @@ class Link:
         await self.close()
 
     async def close(self) -> None:
-        connection, self._connection, self._broken_off = self._connection, None, False
+        connection, wire = self._connection, self._wire
+        self._connection, self._wire, self._broken_off = None, None, False
+        if wire is not None:
+            wire.close()
         if connection is not None:
             await connection.disconnect(nowait=True)
 
@@ -75,8 +80,10 @@ class Link:
 
     def break_off(self) -> None:
         self._broken_off = self._connection is not None
-        if self._deadline is not None and not self._deadline.expired():
-            self._deadline.reschedule(0)
+        if self._wire is not None:
+            self._wire.fail(TimeoutError())
+        elif self._connecting is not None and not self._connecting.expired():
+            self._connecting.reschedule(0)
 
     async def call(self, command: Command) -> Any:
         (reply,) = await self.pipeline([command])
@@ -89,60 +96,63 @@ class Link:
         allowed = self._timeout + blocks_for + len(packed) / _SLOWEST_BYTES_PER_SECOND
         began = time.monotonic()
         try:
-            if self._broken_off:
-                raise TimeoutError
-            async with asyncio.timeout(allowed) as self._deadline:
-                replies, refusals = await self._exchange(packed, len(commands))
+            wire = self._wire or await self._connect(allowed)
+            replies = await wire.exchange(packed, len(commands), began + allowed)
+            for reply in replies:
+                if isinstance(reply, Exception):
+                    self._on_error_reply(reply)
         except BaseException as error:
-            self._deadline = None
             silence = "the primary changed" if self._broken_off else f"no answer in {allowed:.1f} s"
             await self.close()
             if not isinstance(error, exceptions.RedisError | OSError | Unavailable):
                 raise
             self._failures.inc()
             self._topology.note_failure(self._slot)
-            cause = str(error) or silence
+            cause = error.message if isinstance(error, Unavailable) else str(error) or silence
             raise Unavailable(f"Cannot use Redis at {self._topology.endpoint}: {cause}") from None
-        self._deadline = None
         if not blocks_for:
             self._seconds.observe(time.monotonic() - began)
-        if not refusals.isdisjoint(_WRONG_SERVER):
-            self._topology.note_failure(self._slot)
-            if "MOVED" in refusals and (endpoint := self._topology.endpoint).kind != "cluster":
-                raise Unavailable(f"{endpoint} is a node of a Cluster: use redis+cluster://")
-            if "READONLY" in refusals:
-                self._topology.reconnect_all()
         return replies
 
-    async def _exchange(self, packed: bytes, count: int) -> tuple[list[Any], set[str | None]]:
-        if (connection := self._connection) is None:
-            self._address = self._topology.primary(self._slot)
-            connection = self._connection = self._topology.endpoint.connection(self._address)
-            await connection.connect()  # type: ignore[no-untyped-call]
-        await connection.send_packed_command(packed, check_health=False)
-        replies, refusals = [], set()
-        for _ in range(count):
-            try:
-                replies.append(await connection.read_response())
-            except exceptions.ResponseError as error:
-                replies.append(error)
-                refusals.add(code := error.status_code)
-                # A script that Redis lacks is simply sent.
-                if not isinstance(error, exceptions.NoScriptError):
-                    REDIS_ERRORS.labels(code if code in REDIS_ERROR_CODES else "other").inc()
-        return replies, refusals
+    async def _connect(self, allowed: float) -> Wire:
+        self._address = self._topology.primary(self._slot)
+        self._connection = self._topology.endpoint.connection(self._address)
+        try:
+            async with asyncio.timeout(allowed) as self._connecting:
+                await self._connection.connect()  # type: ignore[no-untyped-call]
+        finally:
+            self._connecting = None
+        if self._broken_off:
+            raise TimeoutError
+        self._wire = Wire(self._connection)
+        return self._wire
+
+    def _on_error_reply(self, error: Exception) -> None:
+        if not isinstance(error, exceptions.ResponseError):
+            # Such as LOADING, which is about the connection and not the command.
+            raise error
+        # A script that Redis lacks is simply sent.
+        if isinstance(error, exceptions.NoScriptError):
+            return
+        code = error.status_code
+        REDIS_ERRORS.labels(code if code in REDIS_ERROR_CODES else "other").inc()
+        if code in _WRONG_SERVER:
+            self._topology.note_failure(self._slot)
+        if code == "MOVED" and self._topology.endpoint.kind != "cluster":
+            raise Unavailable("It is a node of a Cluster: use redis+cluster://")
+        if code == "READONLY":
+            self._topology.reconnect_all()
 
     async def is_quiet_for(self, seconds: float) -> bool:
         """For a subscriber: false as soon as a message comes or the connection closes."""
-        if self._connection is None or self._broken_off:
-            return False
         try:
-            async with asyncio.timeout(None) as self._deadline:
-                return await self._connection.read_response(timeout=seconds) is None
-        except (exceptions.RedisError, OSError):
-            return False
-        finally:
-            self._deadline = None
+            if self._wire is not None:
+                await self._wire.exchange(b"", 1, time.monotonic() + seconds)
+        except TimeoutError:
+            return not self._broken_off
+        except exceptions.RedisError:
+            pass
+        return False
 
 
 def checked(reply: Any) -> Any:

@@ -63,15 +63,19 @@ class LogReader:
         self._stopped = True
 
     def offer(self, copy: Copy) -> None:
-        if self._reading and copy.entries and len(self._early) < _MOST_EARLY:
+        entries, is_next = copy.entries, copy.first == self.cursor + 1
+        if self._reading and entries and len(self._early) < _MOST_EARLY:
             # It may be meant for this reader's replacement, which only the lease can tell.
             self._early.append(copy)
         # A log's first entry comes with a lease worth reading: the session has begun.
-        elif self._reading or not copy.entries or self.cursor < max(copy.first - 1, 1):
+        elif self._reading or not entries or not self.cursor or copy.first > self.cursor + 1:
             self.catch_up()
+        elif is_next and copy.owner == self.read_from and copy.writer is None:
+            self.cursor += len(entries)
+            self._deliver(copy.first, entries)
         elif self._follows_on(copy):
             self.read_from = copy.owner
-            self._accept(copy.first, copy.entries)
+            self._accept(copy.first, entries)
         else:
             self.catch_up()
 

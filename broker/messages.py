@@ -179,38 +179,7 @@ class Read(ControlCall, kw_only=True):
     read_from: str | None = None
 
 
-# Writes to a log, which travel in batches.
-
-
-class Write(Message, kw_only=True):
-    session: str
-    fence: Fence
-    reader: str | None
-    """The process whose feed was declared for this write."""
-    first: int
-    entries: list[str]
-    writer: str | None = None
-    """A holder names itself once, so that the other end's next write need not be misrouted."""
-
-    @property
-    def position(self) -> int:
-        """What a script asks for when it finds a gap."""
-        return self.first
-
-    @property
-    def reaches(self) -> int:
-        return self.first + len(self.entries) - 1
-
-    @property
-    def other_bytes(self) -> int:
-        """Its size but for the entries."""
-        return 0
-
-
-class Append(Write, kw_only=True):
-    client_seq: int
-    activity: Activity
-    close_reason: str | None = None
+# The rarer parts of writes. writes.py has the rest.
 
 
 class Operation(Message, kw_only=True):
@@ -229,34 +198,20 @@ class Checkpoint(Message, kw_only=True):
     """The session as its client sees it, if that has changed."""
 
 
-class Commit(Write, kw_only=True):
-    number: int
-    applied: int
-    progress: str
+class Extras(Message, kw_only=True):
+    close_reason: str | None = None
     operations: list[Operation] | None = None
     checkpoint: Checkpoint | None = None
-    read: int = 0
-    """The last command that the worker has had, from the socket whose owner is `read_from`."""
-    read_from: str | None = None
-
-    @property
-    def position(self) -> int:
-        return self.number
-
-    @property
-    def reaches(self) -> int:
-        return self.number
-
-    @property
-    def other_bytes(self) -> int:
-        return sum(map(len, self.checkpoint.changed.values())) if self.checkpoint else 0
 
 
 class Batch(Message, kw_only=True):
-    writes: list[Write]
+    feeds: int
+    extras: list[tuple[int, Extras]] | None = None
+    """Each with its write's place in the batch."""
 
 
 class WriteResult(Message, kw_only=True):
+    index: int
     outcome: str
     reason: str | None = None
     reader: str | None = None
@@ -306,15 +261,15 @@ class Reply(Message, kw_only=True):
     was_away: bool = False
 
 
-class Copy(Message, kw_only=True):
+class Copy(Message, kw_only=True, gc=False):
     """One session's part of a feed entry. Without entries it means: go and read the lease."""
 
     session: str
     first: int = 0
-    entries: list[str] = []
+    entries: list[str] | None = None
     writer: str | None = None
     owner: str | None = None
     fence: int | None = None
     """The writer's generation or term, which comes with its name."""
-    stored_at: float | None = None
-    """In seconds on Redis's clock, on the first copy of a feed entry."""
+    queued_at: float | None = None
+    """On a feed entry's first copy: when its batch began to gather, in Redis's seconds."""

@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from broker.tallies import QuickHistogram
+
 _Labelled = TypeVar("_Labelled", Counter, Histogram)
 
 BRIEF_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -16,8 +18,8 @@ def from_zero(metric: _Labelled, *values: str) -> _Labelled:
     return metric
 
 
-REDIS_SECONDS = Histogram(
-    "stayline_redis_call_seconds", "Round trips to Redis", ["link"], buckets=BRIEF_SECONDS
+REDIS_SECONDS = QuickHistogram(
+    "stayline_redis_call_seconds", "Round trips to Redis", "link", BRIEF_SECONDS
 )
 REDIS_FAILURES = Counter(
     "stayline_redis_failures_total", "Calls to Redis that got no answer", ["link"]
@@ -45,8 +47,8 @@ FENCE_REFUSALS = from_zero(
     Counter("stayline_fence_refusals_total", "Writes of a replaced holder", ["fence"]),
     *("generation", "term"),
 )
-HOP_SECONDS = Histogram(
-    "stayline_hop_seconds", "A batch's way into or out of Redis", ["hop"], buckets=BRIEF_SECONDS
+HOP_SECONDS = QuickHistogram(
+    "stayline_hop_seconds", "A batch's way through Redis", "hop", BRIEF_SECONDS
 )
 BACKLOG = Gauge("stayline_backlog_bytes", "What waits in this process", ["waits_for"])
 LOOP_LAG = Histogram(

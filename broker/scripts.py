@@ -50,15 +50,15 @@ async def preload(link: Caller) -> None:
 
 
 async def run_script(
-    link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct | bytes
+    link: Caller, name: str, keys: Sequence[str], *messages: msgspec.Struct, plain: Command = ()
 ) -> Reply:
+    """Its arguments are the messages, packed, and then the `plain` ones."""
     source, sha = _load(name)
-    arguments = [part if isinstance(part, bytes) else _encode(part) for part in messages]
-    rest: Command = (len(keys), *keys, *arguments)
+    command = ("EVALSHA", sha, len(keys), *keys, *map(_encode, messages), *plain)
     try:
-        packed = await link.call(("EVALSHA", sha, *rest))
+        packed = await link.call(command)
     except NoScriptError:
-        packed = await link.call(("EVAL", source, *rest))
+        packed = await link.call(("EVAL", source, *command[2:]))
     try:
         return _decode(packed)
     except (msgspec.ValidationError, UnicodeError) as error:

@@ -7,6 +7,7 @@ from functools import partial
 from anyio.abc import TaskGroup
 
 from broker.chores import Spawn
+from broker.clock import RedisClock
 from broker.feed import FeedReader
 from broker.fleet import Member
 from broker.group_commit import GroupCommit
@@ -74,14 +75,14 @@ class ServedShards:
 
     def _serve(self, shard: ShardKeys) -> Home:
         store, holdings, model = self._store, self._holdings, self._member.model
-        tails = Tails(self._rewrite_window)
+        tails, clock = Tails(self._rewrite_window), RedisClock()
         store.unreachable.add(shard.number)
         feed = FeedReader(
             Link(store.topology, shard.shard, "feed", timeout=self._liveness.timeout),
             shard.feed(self._process),
             shard.nothing,
             None if model is None else shard.bell(model),
-            hop=f"redis_to_{self._member.role}",
+            clock=clock,
             on_copy=holdings.route,
             on_hole=partial(holdings.catch_up, shard),
             on_bell=self._on_bell,
@@ -92,7 +93,7 @@ class ServedShards:
             Link(store.topology, shard.shard, "write"),
             shard,
             "append" if model is None else "commit",
-            hop=f"{self._member.role}_to_redis",
+            clock,
             on_reconnect=partial(holdings.restate, shard),
         )
         for run in (feed.run, commits.run, partial(self._reaper.run, shard)):

@@ -1,22 +1,24 @@
 """A worker's hold on a session, for one term: it reads commands and commits events."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from broker.cache_transfer import CacheTransfer
-from broker.hold import Hold, Home, byte_size
+from broker.hold import Hold, Home
 from broker.lease import Lease, milliseconds
-from broker.messages import Checkpoint, Commit, LetGo, Operation
+from broker.messages import Checkpoint, Extras, LetGo, Operation
+from broker.writes import Commit
 
 _TURN_ENTRIES = 32
 _TURN_BYTES = 64 * 1024
 
 
-class Standing(NamedTuple):
+class Standing(Struct):
     """Where a session stands once all the events emitted so far have happened."""
 
     applied: int
-    progress: str = ""
+    progress: bytes = b""
     checkpoint: Checkpoint | None = None
 
 
@@ -25,6 +27,7 @@ class Tenure(Hold):
     changes the session must emit its events before it next awaits."""
 
     counter = "term"
+    other_counter = "generation"
     writes_to = "events"
     reads_from = "commands"
 
@@ -34,23 +37,25 @@ class Tenure(Hold):
         self.standing: Callable[[], Standing] = lambda: Standing(lease.commands_applied)
         self.cache = CacheTransfer(home.store, lease.id, self.fence)
         self.next_number = lease.events_head + 1
-        self._stored_backlog = lease.events_bytes
+        self.backlog = lease.events_bytes
         self._commits = 0
         self._events: list[str] = []
         self._event_bytes = 0
         self._operations: list[Operation] = []
-        self._wanted = False
+        self._wanted = self._is_full = False
 
     async def load_checkpoint(self) -> dict[str, str]:
         return await self._home.store.checkpoint(self.session_id)
 
-    def emit(self, event: str) -> None:
+    def emit(self, event: bytes) -> None:
         """Add the event that has `next_number`."""
-        size = byte_size(event)
-        self._events.append(event)
+        size = len(event)
+        self._events.append(event.decode())
+        self.backlog += size
         self._event_bytes += size
         self.unstored_bytes += size
         self.next_number += 1
+        self._is_full = len(self._events) >= _TURN_ENTRIES or self._event_bytes >= _TURN_BYTES
         self.commit_soon()
 
     def begin_operation(self, operation_id: str) -> None:
@@ -67,16 +72,12 @@ class Tenure(Hold):
             self._wanted = True
             self._home.commits.enqueue(self)
 
-    @property
-    def _turn_is_full(self) -> bool:
-        return len(self._events) >= _TURN_ENTRIES or self._event_bytes >= _TURN_BYTES
-
     def lacks_room(self, most_unacknowledged: int) -> bool:
-        return self._turn_is_full or self.may_be_over(most_unacknowledged)
+        return self._is_full or self.backlog >= most_unacknowledged
 
     async def wait_for_room(self, most_unacknowledged: int) -> None:
         """A commit cannot be split, so it stays small only if its producers wait here."""
-        while self.loss is None and self._turn_is_full:
+        while self.loss is None and self._is_full:
             await self._next_settle()
         await self.wait_under(most_unacknowledged)
 
@@ -96,31 +97,26 @@ class Tenure(Hold):
         self.commit_soon()
 
     def _take(self) -> Commit:
-        applied, progress, checkpoint = self.standing()
+        standing, size = self.standing(), self._event_bytes
         self._commits += 1
         commit = Commit(
             session=self.session_id,
+            keys=self._keys,
             fence=self.fence,
-            reader=self._route.gateway,
             first=self.next_number - len(self._events),
             entries=self._events,
-            number=self._commits,
-            applied=applied,
-            progress=progress,
-            operations=self._operations or None,
-            checkpoint=checkpoint,
+            size=size,
+            weight=size,
+            position=self._commits,
+            reaches=self._commits,
+            applied=standing.applied,
+            progress=standing.progress,
         )
+        if (checkpoint := standing.checkpoint) is not None or self._operations:
+            commit.extras = Extras(operations=self._operations or None, checkpoint=checkpoint)
+            commit.weight += sum(map(len, checkpoint.changed.values())) if checkpoint else 0
+            self._operations = []
         if self._reader is not None:
             commit.read, commit.read_from = self._reader.cursor, self._reader.read_from
-        self._events, self._event_bytes, self._operations, self._wanted = [], 0, [], False
+        self._events, self._event_bytes, self._wanted, self._is_full = [], 0, False, False
         return commit
-
-    def write_keys(self) -> list[str]:
-        shard, session_id = self.shard, self.session_id
-        return [
-            shard.lease(session_id),
-            shard.events(session_id),
-            shard.commands(session_id),
-            shard.checkpoint(session_id),
-            shard.feed(self._route.gateway),
-        ]

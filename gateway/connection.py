@@ -9,6 +9,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from broker import Loss
 from broker.chores import Chores
+from broker.wakeup import Wakeup
 from gateway.greeting import greeting
 from gateway.handshake import Admission
 from gateway.inbound import Inbound
@@ -47,7 +48,7 @@ class Connection:
         self._ping_timer: asyncio.TimerHandle | None = None
         self._last_event = ""
         self._why_detached = "socket_closed"
-        self._news = asyncio.Event()
+        self._news = Wakeup()
         self.sent_away = self._hung_up = False
         self._speaks_ga = attachment.lease.dialect == "ga"
         self._log = _log.bind(session=attachment.session_id, generation=attachment.fence.number)
@@ -100,7 +101,6 @@ class Connection:
                 raise ConnectionResetError
             with anyio.move_on_after(_HANG_UP_POLL):
                 await self._news.wait()
-            self._news.clear()
         await self._socket.prepare(request)
 
     def _on_failure(self, error: BaseException) -> None:
@@ -129,7 +129,8 @@ class Connection:
     def _deliver(self, first: int, entries: list[str]) -> None:
         self._last_event = entries[-1]
         self._outbox.add_logged(entries)
-        self._news.set()
+        if not self._outbox.greeted:
+            self._news.wake()
 
     def _greeting(self) -> bytes | None:
         resumed = self._admission.resumed_from is not None
@@ -141,7 +142,7 @@ class Connection:
         return event
 
     def _on_loss(self, loss: Loss) -> None:
-        self._news.set()
+        self._news.wake()
         if loss.kind == "ended":
             self._outbox.finish()
             self._scope.deadline = self._loop.time() + _LAST_EVENTS_TIMEOUT

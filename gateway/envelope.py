@@ -4,14 +4,13 @@ import re
 
 import msgspec
 
-from broker.hold import byte_size
 from stayline import StaylineError
 from stayline.events import decode_client_event
 
 _NUMBER = re.compile(r'"client_event_seq"\s*:\s*([0-9]{1,15})\b')
 
 
-class Envelope(msgspec.Struct):
+class Envelope(msgspec.Struct, gc=False):
     type: str
     client_event_seq: int | None = None
     event_id: str | None = None
@@ -33,7 +32,8 @@ def peek(text: str, largest: int) -> Envelope:
         envelope = _decode(text)
     except (msgspec.DecodeError, RecursionError):
         envelope = None
-    if byte_size(text) > largest:
+    # A character is at most four bytes.
+    if len(text) * 4 > largest and (len(text) if text.isascii() else len(text.encode())) > largest:
         raise Rejected(too_large(largest), envelope or _salvage(text))
     if envelope is None:
         raise Rejected(_diagnose(text), _salvage(text))

@@ -9,7 +9,7 @@ from aiohttp import WSMsgType
 from broker import Attachment
 from broker.chores import Spawn
 from broker.lease import Activity
-from gateway.envelope import Envelope, InputNumbers, Rejected, peek
+from gateway.envelope import InputNumbers, Rejected, peek
 from gateway.metrics import EVENTS_RECEIVED
 from gateway.outbox import Outbox
 from gateway.pace import Pace
@@ -28,7 +28,7 @@ _ACTIVITIES: dict[str, Activity] = {
     "playback.ack": "playback_ack",
     "audio.playback_ack": "playback_ack",
 }
-_WHILE_OPEN = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG)
+_TEXT = WSMsgType.TEXT
 _STALL_TICK = 0.5
 
 
@@ -66,59 +66,54 @@ class Inbound:
 
     async def run(self) -> int | None:
         """Returns when the socket has closed: with the client's code, if it sent a close."""
-        while (message := await self._socket.receive()).type in _WHILE_OPEN:
-            if message.type is WSMsgType.TEXT:
-                self.handle(message.data)
-            elif message.type is WSMsgType.PONG:
-                self._receipts.on_pong(bytes(message.data))
-            elif message.type is WSMsgType.PING:
-                self._outbox.control(WSMsgType.PONG, bytes(message.data))
-            elif message.type is WSMsgType.BINARY:
+        while True:
+            kind, data, _ = await self._socket.receive()
+            if kind is _TEXT:
+                self.handle(data)
+            elif kind is WSMsgType.PONG:
+                self._receipts.on_pong(bytes(data))
+            elif kind is WSMsgType.PING:
+                self._outbox.control(WSMsgType.PONG, bytes(data))
+            elif kind is WSMsgType.BINARY:
                 self._outbox.reply(error_event(binary_frame()))
-            if self._attachment.may_be_over(MAX_BACKLOG):
+            else:
+                return data if kind is WSMsgType.CLOSE else None
+            if self._attachment.backlog >= MAX_BACKLOG:
                 await self._stall()
             if self._outbox.full:
                 await self._outbox.wait_for_room()
-            if self._pace.charge(len(message.data)) and await self._pace.pause():
+            if self._pace.charge(len(data)) and await self._pace.pause():
                 # Its pongs are waiting behind its events.
                 self._receipts.heard()
-        return message.data if message.type is WSMsgType.CLOSE else None
 
     def handle(self, text: str) -> None:
-        EVENTS_RECEIVED.inc()
-        self._route(text)
+        EVENTS_RECEIVED.count += 1
+        try:
+            envelope = peek(text, self._socket.largest_event)
+            kind, number = envelope.type, envelope.client_event_seq
+            if kind in _FOR_THE_GATEWAY:
+                self._answer(events.decode_client_event(text))
+            elif number is None or self._numbers.admit(number):
+                self._attachment.append(
+                    text,
+                    client_seq=number or 0,
+                    activity=_ACTIVITIES.get(kind, "signal"),
+                    close_reason=_close_reason(text) if kind in _CLOSES else None,
+                )
+            else:
+                # Whoever repeats an event is waiting for its ack.
+                self._outbox.acknowledge_input(self._stored)
+        except Rejected as rejected:
+            self._reject(rejected)
+        except StaylineError as error:
+            self._outbox.reply(error_event(error, envelope.event_id))
         if self._old_token_holds:
             self._old_token_holds = False
             self._attachment.retire_old_token()
 
-    def _route(self, text: str) -> None:
-        try:
-            envelope = peek(text, self._socket.largest_event)
-        except Rejected as rejected:
-            return self._reject(rejected)
-        try:
-            if envelope.type in _FOR_THE_GATEWAY:
-                self._answer(events.decode_client_event(text))
-            elif self._is_new(envelope):
-                self._attachment.append(
-                    text,
-                    client_seq=envelope.client_event_seq or 0,
-                    activity=_ACTIVITIES.get(envelope.type, "signal"),
-                    close_reason=_close_reason(text) if envelope.type in _CLOSES else None,
-                )
-        except StaylineError as error:
-            self._outbox.reply(error_event(error, envelope.event_id))
-
-    def _is_new(self, envelope: Envelope) -> bool:
-        if envelope.client_event_seq is None or self._numbers.admit(envelope.client_event_seq):
-            return True
-        # Whoever repeats an event is waiting for its ack.
-        self._outbox.acknowledge_input(self._stored)
-        return False
-
     def _on_stored(self, number: int) -> None:
         self._stored = number
-        if not self._attachment.may_be_over(_ACKED_BACKLOG):
+        if self._attachment.backlog < _ACKED_BACKLOG:
             self._outbox.acknowledge_input(number)
         elif not self._withholding:
             self._withholding = True
@@ -164,7 +159,7 @@ class Inbound:
     async def _stall(self) -> None:
         """Stop reading until the worker has caught up, and end the session if it never does."""
         attachment, stalled = self._attachment, 0.0
-        while attachment.may_be_over(MAX_BACKLOG) and attachment.loss is None:
+        while attachment.backlog >= MAX_BACKLOG and attachment.loss is None:
             lease_before = attachment.lease
             with anyio.move_on_after(_STALL_TICK):
                 return await attachment.wait_under(MAX_BACKLOG)

@@ -3,6 +3,7 @@
 from prometheus_client import Counter, Gauge
 
 from broker.metrics import from_zero
+from broker.tallies import QuickCounter
 
 SOCKETS = Gauge("stayline_gateway_sockets", "Sockets attached to a session")
 OPENS = from_zero(
@@ -13,5 +14,5 @@ RESUMES = from_zero(
     Counter("stayline_gateway_resumes_total", "Requests to resume a session", ["outcome"]),
     *("ok", "session_resume_expired", "redis_unavailable", "state_lost"),
 )
-EVENTS_RECEIVED = Counter("stayline_gateway_events_received_total", "Events read from clients")
-EVENTS_SENT = Counter("stayline_gateway_events_sent_total", "Logged events sent to clients")
+EVENTS_RECEIVED = QuickCounter("stayline_gateway_events_received", "Events read from clients")
+EVENTS_SENT = QuickCounter("stayline_gateway_events_sent", "Logged events sent to clients")

@@ -58,8 +58,14 @@ class Outbox:
         self._open = False
 
     def add_logged(self, entries: list[str]) -> None:
-        self._logged.extend(entries)
-        self._write()
+        # Once greeted and open, only a client that has fallen behind has anything waiting.
+        is_level = self.greeted and self._open and not self._draining
+        if is_level and len(entries) == 1 and self._socket.write_text(entries[0]):
+            self._receipts.sent += 1
+            EVENTS_SENT.count += 1
+        else:
+            self._logged.extend(entries)
+            self._write()
 
     def reply(self, event: events.ServerEvent) -> None:
         self._replies.append(render(event))
@@ -151,6 +157,6 @@ class Outbox:
             return framed(self._replies.popleft())
         if self._logged:
             self._receipts.sent += 1
-            EVENTS_SENT.inc()
+            EVENTS_SENT.count += 1
             return framed(self._logged.popleft().encode())
         return None

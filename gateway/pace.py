@@ -27,15 +27,15 @@ class Pace:
 
     def charge(self, size: int) -> bool:
         """A large event counts as several. Returns whether it is time to `pause`."""
-        cost, now = max(size / _BYTES_PER_EVENT, 1), time.monotonic()
-        self._warned &= self._paid_until > now
-        self._paid_until = max(self._paid_until, now) + cost / self._rate
-        self._since_pause += cost
+        self._since_pause += size / _BYTES_PER_EVENT if size > _BYTES_PER_EVENT else 1
         return self._since_pause >= _EVENTS_PER_TURN
 
     async def pause(self) -> bool:
         """Returns whether the sender had to wait."""
-        self._since_pause, wait = 0, self._paid_until - time.monotonic() - _BURST_SECONDS
+        now = time.monotonic()
+        self._warned &= self._paid_until > now
+        self._paid_until = max(self._paid_until, now) + self._since_pause / self._rate
+        self._since_pause, wait = 0, self._paid_until - now - _BURST_SECONDS
         if wait > 0 and not self._warned:
             self._warned = True
             message = f"Slow down: this socket is now read at {self._rate} events a second"

@@ -16,7 +16,7 @@ _FINAL = 0x80
 _MEDIUM_HEADER, _LONG_HEADER = struct.Struct("!BBH").pack, struct.Struct("!BBQ").pack
 
 
-def framed(payload: bytes, kind: WSMsgType = WSMsgType.TEXT) -> bytes:
+def framed(payload: bytes, kind: int = WSMsgType.TEXT.value) -> bytes:
     """A server's frame, as in RFC 6455. aiohttp can write only one at a time, from a task."""
     size = len(payload)
     if size < 126:
@@ -75,6 +75,10 @@ class Socket(web.WebSocketResponse):
             return False
         transport.write(frames)
         return True
+
+    def write_text(self, text: str) -> bool:
+        """Returns false, and writes nothing, if the socket is congested or has closed."""
+        return not self._connection.writing_paused and self.write_frames(framed(text.encode()))
 
     def close_frame(self, code: int, reason: str) -> bytes:
         """For `write_frames`. Unlike `close`, it leaves the socket to be read."""

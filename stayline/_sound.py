@@ -45,7 +45,7 @@ class Audio(Struct, frozen=True, omit_defaults=True):
 
     @property
     def seconds(self) -> float:
-        return self.format.seconds(len(self.data))
+        return len(self.data) / (_WIDTHS[self.format.encoding] * self.format.sample_rate)
 
     def frames(self, seconds: float) -> list[bytes]:
         """Cut the data into frames of this length. The last may be shorter."""

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Callable
 
 from broker.tenure import Tenure
-from stayline import Adapter
+from stayline import Adapter, events
 from workers.caches import receive_cache
-from workers.dialects.commands import Interruption
+from workers.dialects.commands import Command, Interruption
 from workers.dialects.responses import Ending
 from workers.dialogue.turn_taking import Scored
 from workers.guest import Guest
 from workers.hooks import overrides
-from workers.inbox import Inbox
+from workers.inbox import LARGE_COMMAND, Inbox
 from workers.metrics import TAKEOVERS
 from workers.recorder import Recorder
 from workers.responder import MOST_UNACKNOWLEDGED, Responder
@@ -21,7 +21,6 @@ from workers.vad import Detector, Scorer
 # Above the response's limit, so that a client which has stopped reading can still interrupt.
 _MOST_UNACKNOWLEDGED = MOST_UNACKNOWLEDGED + 2**20
 _STEPS_PER_TURN = 32
-_LARGE_COMMAND = 2**14
 
 
 class CommandLoop:
@@ -59,6 +58,8 @@ class CommandLoop:
     async def run(self, replay_through: int) -> str | None:
         """Returns the reason once the client's close is due, or `None` if it was stopped."""
         await self._arrive(replay_through)
+        if not self.dialogue.hearing.is_listened_to:
+            self._inbox.on_lone = self._apply_at_once
         turn = self.dialogue.state.turn
         while not self._stopping:
             for _ in range(_STEPS_PER_TURN):
@@ -135,7 +136,7 @@ class CommandLoop:
         if not self._inbox or self.dialogue.hearing.live_is_full:
             return await self._inbox.wait()
         scored = await self._score_next() if self.dialogue.turn_taking.detection else ()
-        if self._inbox and self._inbox.peek().size > _LARGE_COMMAND:
+        if self._inbox and self._inbox.peek().size > LARGE_COMMAND:
             await asyncio.sleep(0)
         if self._tenure.lacks_room(_MOST_UNACKNOWLEDGED):
             await self._tenure.wait_for_room(_MOST_UNACKNOWLEDGED)
@@ -143,6 +144,25 @@ class CommandLoop:
         if self._inbox and self.dialogue.question() is None and not self.responder.has_returned:
             self._snapshot_due |= self.recorder.apply(self._inbox.take(), scored)
             self.responder.stop_if_ended()
+
+    def _apply_at_once(self, command: Command) -> bool:
+        """A frame that needs nothing awaited is applied as it arrives, and this task sleeps on."""
+        dialogue = self.dialogue
+        if (
+            type(command.event) is not events.InputAppend
+            or dialogue.turn_taking.detection
+            or dialogue.hearing.live_is_full
+            or self._tenure.lacks_room(_MOST_UNACKNOWLEDGED)
+        ):
+            return False
+        if self.recorder.apply(command, ()) and self.takes_snapshots:
+            self._snapshot_due = True
+            self._inbox.wake()
+        if dialogue.state.turn.response is not None:
+            self.responder.on_input()
+        elif dialogue.question() is not None:
+            self._inbox.wake()
+        return True
 
     def _state_has_moved(self) -> bool:
         response = self.dialogue.state.turn.response

@@ -6,7 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from broker.wakeup import Wakeup
 from workers.dialects.commands import Command, Interruption, read_command
+
+LARGE_COMMAND = 2**14
 
 _PATIENCE = 0.02
 _MOST_PASSING = 8
@@ -21,10 +24,14 @@ class Inbox:
     def __init__(self, dialect: str) -> None:
         self._dialect = dialect
         self.on_stuck: Callable[[int, Interruption], None] = lambda number, event: None
+        self.on_lone: Callable[[Command], bool] = lambda command: False
+        """Offered a small command that finds its loop asleep. Returns whether it has applied it."""
         self.interrupted_at = 0.0
         """When the last interruption came."""
         self._closed = False
-        self._changed = asyncio.Event()
+        self._changed = Wakeup()
+        self.wake, self.wait = self._changed.wake, self._changed.wait
+        """Wait for a command or a `wake`. One that came since the last wait counts."""
         self._commands: deque[tuple[int, str]] = deque()
         self._next: Command | None = None
         self._interruptions: deque[tuple[int, Interruption]] = deque(maxlen=_MOST_PASSING)
@@ -40,6 +47,17 @@ class Inbox:
     def deliver(self, first: int, entries: list[str]) -> None:
         if self._closed:
             return
+        waiter = self._changed.waiter
+        if waiter and len(entries) == 1 and not self._commands and len(entries[0]) < LARGE_COMMAND:
+            command = read_command(first, entries[0], self._dialect)
+            try:
+                if self.on_lone(command):
+                    return
+            except Exception as error:
+                # It must end this session alone, and not the feed that all share.
+                self.close(error)
+                return
+            self._next = command
         for number, entry in enumerate(entries, first):
             self._commands.append((number, entry))
             if len(entry) <= _LONGEST_INTERRUPTION and _MAY_INTERRUPT.search(entry):
@@ -49,14 +67,6 @@ class Inbox:
                     self.interrupted_at = time.monotonic()
                     self._watch()
         self.wake()
-
-    def wake(self) -> None:
-        self._changed.set()
-
-    async def wait(self) -> None:
-        """Wait for a command or a `wake`. One that came since the last wait counts."""
-        await self._changed.wait()
-        self._changed.clear()
 
     def peek(self) -> Command:
         """Commands are parsed only now, since text is far smaller than what it becomes."""
@@ -70,7 +80,9 @@ class Inbox:
             self._interruptions.popleft()
         return command
 
-    def close(self) -> None:
+    def close(self, error: Exception | None = None) -> None:
+        if error is not None and (waiter := self._changed.waiter) and not waiter.done():
+            waiter.set_exception(error)
         self._closed = True
         self._commands.clear()
         self._interruptions.clear()

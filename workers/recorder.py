@@ -1,5 +1,7 @@
 """Turns a session's events and state into its commits, and decides which are checkpoints."""
 
+import msgspec
+
 from broker.messages import Checkpoint
 from broker.tenure import Standing, Tenure
 from stayline import Capabilities, events
@@ -19,6 +21,8 @@ _CHECKPOINT_COMMANDS = 64
 _CHECKPOINT_BYTES = 256 * 1024
 # A snapshot costs far more than replaying an append does.
 _CHECKPOINTS_PER_SNAPSHOT = 4
+
+_as_json = msgspec.json.Encoder().encode
 
 _SESSION_ENDED = Ending("incomplete", "session_ended")
 
@@ -56,7 +60,7 @@ class Recorder:
     def _emit(self, event: events.ServerEvent) -> None:
         event.server_event_seq = number = self._tenure.next_number
         event.event_id = f"evt_{number}"
-        self._tenure.emit(encode(event))
+        self._tenure.emit(_as_json(event))
         # Whatever a client is told must be recoverable. For audio, the position is enough.
         if not isinstance(event, events.AudioDelta):
             self._checkpoint_due = True
@@ -68,7 +72,7 @@ class Recorder:
         checkpoint = self._checkpoint() if self._checkpoint_due else None
         state = self.dialogue.state
         state.position.heard_seconds = state.turn.heard_seconds
-        return Standing(self.dialogue.applied, encode(state.position), checkpoint)
+        return Standing(self.dialogue.applied, _as_json(state.position), checkpoint)
 
     def _checkpoint(self) -> Checkpoint:
         self._checkpoint_due = False

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from broker.tenure import Tenure
+from broker.wakeup import Wakeup
 from stayline import (
     Adapter,
     Audio,
@@ -66,7 +67,8 @@ class Responder:
         self._inbox = inbox
         self._current: Request | None = None
         self._winding_down: asyncio.Task[None] | None = None
-        self._input_changed = asyncio.Event()
+        self._input_changed = Wakeup()
+        self.on_input = self._input_changed.wake
         self._halted = False
         self.ends_after_snapshot = False
         """A `response.done` must be committed with the state that the response left."""
@@ -79,7 +81,7 @@ class Responder:
 
     def follow(self) -> None:
         """Pass new input on, and start a request for a new response."""
-        self._input_changed.set()
+        self.on_input()
         response = self._dialogue.state.turn.response
         if self._current is None and response is not None and not self._halted:
             history = self._dialogue.conversation.before(response.item_id)
@@ -105,7 +107,7 @@ class Responder:
 
     def _release(self, request: Request) -> None:
         self._current = None
-        self._input_changed.set()
+        self.on_input()
         if not self._adapter.capabilities.proactive:
             self._tenure.end_operation(request.response.id)
 
@@ -187,13 +189,14 @@ class Responder:
                     chunk = await anext(chunks)
                 self._steps.note_output()
                 check_chunk(chunk)
-                if silent_since is not None and isinstance(chunk, Audio):
-                    FIRST_AUDIO.observe(time.monotonic() - silent_since)
-                    silent_since = None
                 converted = None
-                if isinstance(chunk, Audio) and chunk.seconds > _LONGEST_INLINE:
-                    format = self._session.settings.output_format
-                    converted = await asyncio.to_thread(join, [chunk], format)
+                if isinstance(chunk, Audio):
+                    if silent_since is not None:
+                        FIRST_AUDIO.observe(time.monotonic() - silent_since)
+                        silent_since = None
+                    if chunk.seconds > _LONGEST_INLINE:
+                        format = self._session.settings.output_format
+                        converted = await asyncio.to_thread(join, [chunk], format)
                 if self._current is request:
                     self._dialogue.speaking.add(request.response, chunk, converted)
                     if self._dialogue.state.turn.response is not request.response:
@@ -237,7 +240,6 @@ class Responder:
             elif turn.closing:
                 return
             else:
-                self._input_changed.clear()
                 self._steps.note_output()
                 step.pause()
                 try:

@@ -1,22 +1,15 @@
 #!lua
 -- A worker's group commit. For each session, one atomic write behind its fence holds new events,
 -- the last command applied, the response's progress, operations, and perhaps a checkpoint.
--- Keys:     deadlines; then for each write: lease, events, commands, checkpoint, the feed of the
---           gateway it expects
--- Call:     Batch of Commit. Commits are numbered within a term, so a repeat changes nothing.
--- Outcomes: for each write: ok, misrouted (with `reader`), gap (with the `wanted` commit),
---           early (its commands are lost, and their gateway may restore them), state_lost,
---           invalid_operation, operation_active, unknown_operation, or a refusal
+-- Call:     a batch of Commit. Commits are numbered within a term, so a repeat changes nothing.
+-- Results:  misrouted (with `reader`), gap (with the `wanted` commit), early (its commands are
+--           lost, and their gateway may restore them), state_lost, invalid_operation,
+--           operation_active, unknown_operation, or the fence's refusal
 --@include call batch writers
 
-local FIELDS = {
-  'state', 'reason', 'term', 'worker', 'worker_owner', 'gateway', 'commits', 'operations',
-  'events_head', 'events_bytes', 'commands_head', 'gateway_owner',
-}
-
 -- Returns the set of active operations after the changes, or nil and what is wrong with them.
-local function operate(stored, changes)
-  local active = stored and cjson.decode(stored) or {}
+local function operate(lease_key, changes)
+  local active = cjson.decode(redis.call('HGET', lease_key, 'operations') or '{}')
   for _, change in ipairs(changes) do
     if change.id == '' then return nil, 'invalid_operation' end
     if change.begin and active[change.id] then return nil, 'operation_active' end
@@ -24,6 +17,11 @@ local function operate(stored, changes)
     active[change.id] = change.begin and now or nil
   end
   return active
+end
+
+local function save_operations(lease_key, active)
+  if next(active) then return redis.call('HSET', lease_key, 'operations', cjson.encode(active)) end
+  redis.call('HDEL', lease_key, 'operations')
 end
 
 local function save_checkpoint(checkpoint, applied, lease_key, commands, key)
@@ -35,52 +33,54 @@ local function save_checkpoint(checkpoint, applied, lease_key, commands, key)
   trim_through(commands, applied)
 end
 
-local function has_read_lost_commands(write, lease, lease_key)
-  return write.read_from and write.read_from ~= lease.gateway_owner
-      and is_rewritten(redis.call('HGET', lease_key, 'command_writers'), write.read or 0,
-                       write.read_from)
+local function has_read_lost_commands(lease_key, gateway_owner, read, read_from)
+  return read_from ~= gateway_owner and read_from ~= ''
+      and is_rewritten(redis.call('HGET', lease_key, 'command_writers'), tonumber(read), read_from)
 end
 
-local function commit(write, lease_key, events, commands, checkpoint, feed)
-  local lease = read_fields(lease_key, FIELDS)
-  local refused = refusal(lease, write.fence)
-  if refused then return {outcome = refused, reason = lease.reason} end
-  if write.number <= tonumber(lease.commits) then return {outcome = 'ok'} end
-  if write.number > lease.commits + 1 then return {outcome = 'gap', wanted = lease.commits + 1} end
-  if write.reader ~= lease.gateway then return {outcome = 'misrouted', reader = lease.gateway} end
-  local old_head, old_bytes = tonumber(lease.events_head), tonumber(lease.events_bytes)
-  if write.first > old_head + 1 or has_read_lost_commands(write, lease, lease_key) then
-    return {outcome = 'state_lost'}
+local function commit(key, entry, extras, term, owner, reader, first, count,
+                      number, applied, progress, read, read_from)
+  local lease_key, events = KEYS[key], KEYS[key + 1]
+  local stored_term, stored_owner, worker, gateway, gateway_owner, commits, old_head, old_bytes,
+        commands_head = unpack(redis.call(
+    'HMGET', lease_key, 'term', 'worker_owner', 'worker', 'gateway', 'gateway_owner', 'commits',
+    'events_head', 'events_bytes', 'commands_head'))
+  if term ~= stored_term or owner ~= stored_owner or not worker then
+    return false, refuse(lease_key, 'term', term, owner)
   end
-  if write.applied > tonumber(lease.commands_head) then
-    return {outcome = lease.gateway and 'early' or 'state_lost'}
+  local ahead = number - commits
+  if ahead < 1 then return false end
+  if ahead > 1 then return false, {outcome = 'gap', wanted = commits + 1} end
+  if reader ~= (gateway or '') then
+    return false, {outcome = 'misrouted', reader = gateway or nil}
   end
-  local operations
-  if write.operations then
-    operations, refused = operate(lease.operations, write.operations)
-    if refused then return {outcome = refused} end
+  if first - old_head > 1 or has_read_lost_commands(lease_key, gateway_owner, read, read_from) then
+    return false, {outcome = 'state_lost'}
+  end
+  if applied ~= commands_head and applied - commands_head > 0 then
+    return false, {outcome = gateway and 'early' or 'state_lost'}
+  end
+  local operations, refused
+  if extras and extras.operations then
+    operations, refused = operate(lease_key, extras.operations)
+    if refused then return false, {outcome = refused} end
   end
 
-  local head, bytes = extend(events, old_head, old_bytes, write.first, write.entries,
-                             'term', write.fence.number)
-  local changes = {'commits', write.number, 'events_head', head, 'events_bytes', bytes,
-                   'commands_applied', write.applied, 'progress', write.progress}
-  if head > old_head or operations then
-    for _, value in ipairs({'active_at', now, 'activity', 'model_output'}) do
-      table.insert(changes, value)
-    end
+  local head, bytes = extend(events, old_head, old_bytes, 'term', term, first,
+                             ARGV, entry, entry + count - 1)
+  if head ~= old_head or operations then
+    redis.call('HSET', lease_key, 'commits', number, 'commands_applied', applied,
+               'progress', progress, 'events_head', head, 'events_bytes', bytes,
+               'active_at', now_in_digits, 'activity', 'model_output')
+  else
+    redis.call('HSET', lease_key, 'commits', number, 'commands_applied', applied,
+               'progress', progress)
   end
-  redis.call('HSET', lease_key, unpack(changes))
-  if operations and next(operations) then
-    redis.call('HSET', lease_key, 'operations', cjson.encode(operations))
-  elseif operations then
-    redis.call('HDEL', lease_key, 'operations')
+  if operations then save_operations(lease_key, operations) end
+  if extras and extras.checkpoint then
+    save_checkpoint(extras.checkpoint, applied, lease_key, KEYS[key + 2], KEYS[key + 3])
   end
-  if write.checkpoint then
-    save_checkpoint(write.checkpoint, write.applied, lease_key, commands, checkpoint)
-  end
-  if lease.gateway and head > old_head then copy_to(feed, write, bytes - old_bytes) end
-  return {outcome = 'ok'}
+  return head ~= old_head
 end
 
-return write_all(commit, 5)
+return write_all(commit, 10)

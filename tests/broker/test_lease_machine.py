@@ -20,6 +20,7 @@ from hypothesis.stateful import (
 from broker import messages
 from broker.keys import new_session_id
 from broker.lease import Fence, Route
+from broker.writes import Append, Commit, write_all
 from tests.broker import lease_model
 from tests.broker.lease_model import LeaseModel
 
@@ -65,10 +66,11 @@ class LeaseMachine(RuleBasedStateMachine):
         assert self.run(self.store.attempt, call, Route("m")).outcome == expected
         self.run(self.store.attempt, call, Route("m"))
 
-    def write(self, script, write, keys, expected):
-        batch, keys = messages.Batch(writes=[write]), [self.shard.deadlines, *keys]
+    def write(self, script, write, expected):
+        link = self.store._link(self.shard.shard)
         for _ in range(2):
-            assert self.run(self.store.script, script, keys, batch).results[0].outcome == expected
+            refused = self.run(write_all, link, script, self.shard, [write])
+            assert (refused[0].outcome if refused else "ok") == expected
 
     def fence(self, counter, age):
         return pick(self.fences[counter], age)
@@ -125,39 +127,41 @@ class LeaseMachine(RuleBasedStateMachine):
     def append(self, age, overlap, closes):
         model, fence = self.model, self.fence("generation", age)
         worker = model.owners["term"] and "worker"
-        write = messages.Append(
+        write = Append(
             session=self.id,
+            keys=self.shard.of_writer(self.id, "generation"),
             fence=fence,
             reader=worker,
             first=max(len(model.commands) + 1 - overlap, 1),
             entries=[next(self.names), next(self.names)],
-            client_seq=0,
+            position=0,
+            reaches=0,
             activity="append",
-            close_reason="client_close" if closes else None,
+            extras=messages.Extras(close_reason="client_close") if closes else None,
         )
-        keys = [self.shard.lease(self.id), self.shard.commands(self.id), self.shard.feed(worker)]
         expected = model.refusal(fence) or model.append(write.first, write.entries, closes)
-        self.write("append", write, keys, expected)
+        self.write("append", write, expected)
 
     @rule(age=AGE, count=st.integers(0, 2), operation=OPERATION)
     def commit(self, age, count, operation):
         model, fence, shard = self.model, self.fence("term", age), self.shard
         gateway = model.owners["generation"] and "gateway"
-        write = messages.Commit(
+        operations = operation and [messages.Operation(id=operation[0], begin=operation[1])]
+        write = Commit(
             session=self.id,
+            keys=shard.of_writer(self.id, "term"),
             fence=fence,
             reader=gateway,
             first=len(model.events) + 1,
             entries=[next(self.names) for _ in range(count)],
-            number=model.commits + 1,
+            position=model.commits + 1,
+            reaches=model.commits + 1,
             applied=len(model.commands),
-            progress="",
-            operations=operation and [messages.Operation(id=operation[0], begin=operation[1])],
+            progress=b"",
+            extras=messages.Extras(operations=operations),
         )
-        keys = [key(self.id) for key in (shard.lease, shard.events, shard.commands)]
-        keys += [shard.checkpoint(self.id), shard.feed(gateway)]
         expected = model.refusal(fence) or model.commit(write.entries, operation)
-        self.write("commit", write, keys, expected)
+        self.write("commit", write, expected)
 
     @rule(age=AGE, behind=st.integers(-1, 2))
     def acknowledge(self, age, behind):

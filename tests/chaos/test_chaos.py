@@ -16,14 +16,14 @@ SEED = 1
 GUARDS = {
     "the socket's fence": (
         "append.lua",
-        "refusal(lease, write.fence)",
-        "lease.state == 'ended' and 'ended'",
+        "generation ~= stored_generation or owner ~= stored_owner or not gateway",
+        "redis.call('HGET', lease_key, 'state') == 'ended'",
         ("P1", {"gateways": faults.usurp}),
     ),
     "the worker's fence": (
         "commit.lua",
-        "refusal(lease, write.fence)",
-        "lease.state == 'ended' and 'ended'",
+        "term ~= stored_term or owner ~= stored_owner or not worker",
+        "redis.call('HGET', lease_key, 'state') == 'ended'",
         ("P4", {"workers": faults.oust}),
     ),
     "the rewriting": (
@@ -34,8 +34,8 @@ GUARDS = {
     ),
     "the duplicate check": (
         "lib/log.lua",
-        "index = head + 2 - first",
-        "index = 1",
+        "index = from + head + 1 - first",
+        "index = from",
         # A feed hides what is twice in the log, until a worker must read that.
         ("P8", {"gateways": faults.lose_replies, "workers": faults.cut}),
     ),

@@ -7,6 +7,7 @@ import pytest
 
 from broker import messages
 from broker.metrics import LOST_TAILS
+from broker.writes import Commit, write_all
 from tests.support.forgetting import forgetful_site
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, outlast, until
@@ -166,20 +167,19 @@ async def write_on_elsewhere(site, call):
     await take_from(site, call, "term")
     store, id = site.store, call.wire.session_id
     lease = await store.call(messages.Claim(session=id, worker="another", owner="new"))
-    write = messages.Commit(
+    write = Commit(
         session=id,
+        keys=store.shard(id).of_writer(id, "term"),
         fence=lease.fence("term"),
         reader=lease.gateway,
         first=41,
         entries=['{"type":"turn.event"}'] * 15,
-        number=1,
+        position=1,
+        reaches=1,
         applied=0,
-        progress="",
+        progress=b"",
     )
-    shard = store.shard(id)
-    keys = [shard.deadlines, shard.lease(id), shard.events(id), shard.commands(id)]
-    keys += [shard.checkpoint(id), shard.feed(lease.gateway)]
-    await store.script("commit", keys, messages.Batch(writes=[write]))
+    await write_all(store._link(write.keys[0]), "commit", store.shard(id), [write])
     await lease_where(store, id, events_head=55)
 
 

@@ -1,7 +1,6 @@
 """Reads the entries of the commands log."""
 
 from contextlib import suppress
-from typing import NamedTuple
 
 import msgspec
 
@@ -18,7 +17,7 @@ _SIGNALS: dict[str, type[events.ClientEvent]] = {
 }
 
 
-class Command(NamedTuple):
+class Command(msgspec.Struct, frozen=True):
     number: int
     size: int
     event: events.ClientEvent | ga.SessionOpen | StaylineError

@@ -24,14 +24,15 @@ class Dialect(ABC):
         self.session_id = session_id
         self.model = model
         self.capabilities = capabilities
-        self._log = log
+        self.log = log
+        """For audio, which both dialects have in one form."""
 
     def emit(self, *happened: events.ServerEvent) -> None:
         for event in self.rendered(happened):
-            self._log(event)
+            self.log(event)
 
     def error(self, error: StaylineError, command: Command | None = None) -> None:
-        self.emit(events.Error(error=error.to_info(command and command.event_id)))
+        self.emit(events.Error(error=error.to_info(command.event_id if command else None)))
 
     def rendered(self, happened: Iterable[events.ServerEvent]) -> Iterable[events.ServerEvent]:
         return happened

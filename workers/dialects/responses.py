@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, TypedDict
 
-from stayline import Audio, Item, ItemStatus, Modality, StaylineError, Usage, events
+from stayline import AudioFormat, Item, ItemStatus, Modality, StaylineError, Usage, events
 from workers.dialogue.state import OpenResponse
 
 Events = Iterator[events.ServerEvent]
@@ -59,17 +59,15 @@ def message_added(response: OpenResponse, previous_id: str | None) -> Events:
     yield events.ItemAdded(item=item, previous_item_id=previous_id)
 
 
-def audio_deltas(response: OpenResponse, audio: Audio, seconds_before: float, size: int) -> Events:
-    for start in range(0, len(audio.data), size):
-        data = audio.data[start : start + size]
-        seconds = seconds_before + audio.format.seconds(start + len(data))
-        yield events.AudioDelta(
-            format=audio.format.encoding,
-            sample_rate_hz=audio.format.sample_rate,
-            metadata=events.DeltaMetadata(audio_duration_ms=round(seconds * 1000)),
-            delta=data,
-            **scope(response, "audio"),
-        )
+def audio_delta(response: OpenResponse, format: AudioFormat) -> events.AudioDelta:
+    """An empty one, to be filled for each piece of audio in turn."""
+    return events.AudioDelta(
+        format=format.encoding,
+        sample_rate_hz=format.sample_rate,
+        metadata=events.DeltaMetadata(audio_duration_ms=0),
+        delta=b"",
+        **scope(response, "audio"),
+    )
 
 
 def called(response: OpenResponse, item: Item, previous_id: str | None) -> Events:

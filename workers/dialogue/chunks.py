@@ -11,7 +11,8 @@ def check_chunk(chunk: object) -> None:
             if len(chunk.data) % chunk.format.sample_width:
                 encoding = chunk.format.encoding
                 raise ValueError(f"{len(chunk.data)} bytes are not whole {encoding} samples")
-            _check_text(chunk.transcript)
+            if chunk.transcript != "":
+                _check_text(chunk.transcript)
         case Text() | InputTranscript():
             _check_text(chunk.text)
         case FunctionCall():

@@ -27,7 +27,7 @@ class Converter:
 
     def convert(self, audio: Audio, target: AudioFormat) -> list[Audio]:
         if self._resampler is None and audio.format == target:
-            return [Audio(audio.data, target)] if audio.data else []
+            return [Audio(audio.data, target) if audio.transcript else audio] if audio.data else []
         pieces = []
         if self._formats != (audio.format, target):
             pieces = self.flush()

@@ -31,8 +31,9 @@ class Hearing:
         self._formats: list[AudioFormat] = []
         self.is_listened_to = True
         """Whether the adapter has an `on_input`."""
-        self._live: deque[tuple[int, Audio | Item]] = deque()
+        self._live: deque[tuple[int, Audio | Item, int]] = deque()
         self._live_bytes = 0
+        self.live_is_full = False
         self._taken = 0
 
     # The buffer
@@ -109,28 +110,26 @@ class Hearing:
 
     # The live queue
 
-    @property
-    def live_is_full(self) -> bool:
-        return self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
-
     def peek_live(self) -> tuple[int, Audio | Item] | None:
-        return self._live[0] if self._live else None
+        return self._live[0][:2] if self._live else None
 
     def take_live(self) -> Audio | Item | None:
         """Asking for more shows that what was taken before has had its effect."""
         self.settle()
         if not self._live:
             return None
-        self._taken, input = self._live.popleft()
-        self._live_bytes -= _size(input)
-        return self.up_to_date(input)
+        self._taken, input, size = self._live.popleft()
+        self._live_bytes -= size
+        self.live_is_full = self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
+        return input if type(input) is Audio else self.up_to_date(input)
 
     def up_to_date(self, input: Audio | Item) -> Audio | Item:
         """An item with its speech, which was not yet joined when it was queued."""
         return input if isinstance(input, Audio) else self._conversation.get(input.id) or input
 
     def settle(self) -> None:
-        self._position.consumed = max(self._position.consumed, self._taken)
+        if self._taken > self._position.consumed:
+            self._position.consumed = self._taken
 
     def skip_live(self, through: int) -> None:
         while self._live and self._live[0][0] <= through:
@@ -162,26 +161,23 @@ class Hearing:
     def _pass_on(self, part: Part, *, tell: bool) -> None:
         if not self._proactive and not self.is_listened_to:
             return
-        inputs: list[tuple[int, Audio | Item]] = []
         if part.audio is not None:
-            frames = self._converter.convert(part.audio, self._format or part.audio.format)
-            inputs += [(part.number, frame) for frame in frames]
+            for frame in self._converter.convert(part.audio, self._format or part.audio.format):
+                self._queue(part.number, part, frame, len(frame.data), tell)
         elif part.item is not None:
-            if part.item.modality == "audio":
-                inputs += [(part.number - 1, tail) for tail in self._converter.flush()]
-            inputs.append((part.number, part.item))
+            for tail in self._converter.flush() if part.item.modality == "audio" else ():
+                self._queue(part.number - 1, part, tail, len(tail.data), tell)
+            self._queue(part.number, part, part.item, len(part.item.text), tell)
+
+    def _queue(self, number: int, part: Part, input: Audio | Item, size: int, tell: bool) -> None:
         if tell and self.is_listened_to:
-            self.untold.extend(input for _, input in inputs)
+            self.untold.append(input)
         if self._proactive and part.number > self._position.consumed:
-            self._live.extend(inputs)
-            for _, input in inputs:
-                self._live_bytes += _size(input)
+            self._live.append((number, input, size))
+            self._live_bytes += size
+            self.live_is_full = self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
 
 
 def _weight(frame: Audio) -> int:
     """Keeping a frame costs something, however short it is."""
     return max(len(frame.data), _LIGHTEST_FRAME)
-
-
-def _size(input: Audio | Item) -> int:
-    return len(input.data if isinstance(input, Audio) else input.text)

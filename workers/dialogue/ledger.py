@@ -23,7 +23,7 @@ class Needed(NamedTuple):
     speech: list[Span]
 
 
-class Part(Struct, frozen=True, array_like=True):
+class Part(Struct, frozen=True, array_like=True, gc=False):
     """A frame of audio or an item."""
 
     number: int

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from stayline import (
     Audio,
+    AudioFormat,
     Chunk,
     FunctionCall,
     InputTranscript,
@@ -39,6 +40,8 @@ class Speaking:
         self._dialect = dialect
         self._emit = dialect.emit
         self._converter = Converter()
+        self._delta: events.AudioDelta | None = None
+        self._delta_format: AudioFormat | None = None
         # Each commit with words stores all of a response's words, and a proactive one has no end.
         self._most_characters = 2**13 if dialect.capabilities.proactive else 2**17
 
@@ -131,6 +134,7 @@ class Speaking:
         self._hearing.skip_live(response.trigger)
         response.end_reason = ending.reason
         self._turn.response, self._state.own_settings, self._converter = None, None, Converter()
+        self._delta = None
         self._position.spoken_seconds += self._position.audio_seconds
         self._position.audio_bytes, self._position.audio_seconds = 0, 0
 
@@ -151,10 +155,16 @@ class Speaking:
 
     def _send_audio(self, response: OpenResponse, pieces: list[Audio]) -> None:
         for piece in pieces:
-            self._open_content(response, "audio")
-            before, size = self._position.audio_seconds, self._dialect.largest_delta
-            self._emit(*responses.audio_deltas(response, piece, before, size))
-            self._position.audio_seconds += piece.seconds
+            data, format, size = piece.data, piece.format, self._dialect.largest_delta
+            if (delta := self._delta) is None or format != self._delta_format:
+                self._open_content(response, "audio")
+                delta = self._delta = responses.audio_delta(response, format)
+                self._delta_format = format
+            for start in range(0, len(data), size):
+                delta.delta = data[start : start + size]
+                self._position.audio_seconds += format.seconds(len(delta.delta))
+                delta.metadata.audio_duration_ms = round(self._position.audio_seconds * 1000)
+                self._dialect.log(delta)
 
     def _write(self, response: OpenResponse, text: str) -> None:
         if text:

@@ -1,36 +1,62 @@
+-- A batch, as writes.py lays it out.
+-- Keys:      deadlines; the feeds; then for each write its lease and log, and with a checkpoint
+--            also the commands and the checkpoint
+-- Arguments: Batch; an entry for each feed; then for each write its fence's number and owner, the
+--            reader that it expects, its first number, its count of entries, what its kind adds,
+--            and the entries
+-- Outcomes:  ok, with `results` for the writes that were not stored
 --@include fence feed log
 
-local copies_by_feed = {}
+local now_in_digits = digits(now)
 
-local function copy_to(feed, write, bytes)
-  local copy = {session = write.session, writer = write.writer, owner = write.fence.owner}
-  if write.writer then copy.fence = write.fence.number end
-  if bytes <= LARGEST_COPY then copy.first, copy.entries = write.first, write.entries end
-  copies_by_feed[feed] = copies_by_feed[feed] or {}
-  table.insert(copies_by_feed[feed], copy)
+-- For a write whose fence is not the stored one.
+local function refuse(lease_key, counter, number, owner)
+  local holder = HOLDERS[counter]
+  local stored = redis.call('HMGET', lease_key, 'state', counter, holder.owner, holder.process)
+  local lease = {
+    state = stored[1], [counter] = stored[2], [holder.owner] = stored[3],
+    [holder.process] = stored[4],
+  }
+  return {outcome = refusal(lease, {counter = counter, number = tonumber(number), owner = owner})}
 end
 
-local function read_fields(key, names)
-  local values, fields = redis.call('HMGET', key, unpack(names)), {}
-  for index, name in ipairs(names) do fields[name] = values[index] or nil end
-  return fields
-end
-
--- Applies each write with its own `width` keys, which follow the first key, and answers with a
--- result for each. One session's damaged keys must not fail its neighbours, hence the pcall.
-local function write_all(apply, width)
-  local results = {}
-  for index, write in ipairs(call.writes) do
-    local from = 2 + (index - 1) * width
-    local ok, result = pcall(apply, write, unpack(KEYS, from, from + width - 1))
-    if not ok then
-      result = {outcome = 'failed', reason = type(result) == 'table' and result.err or result}
-    end
-    results[index] = result
+local function without(copies, owners)
+  local kept = {}
+  for _, copy in ipairs(cmsgpack.unpack(copies)) do
+    if not owners[copy.owner] then table.insert(kept, copy) end
   end
-  for feed, copies in pairs(copies_by_feed) do
-    copies[1].stored_at = clock[1] + clock[2] / 1e6
-    publish(feed, copies)
+  return #kept > 0 and cmsgpack.pack(kept)
+end
+
+-- `apply` takes the places of a write's first key and first entry, its extras, and its `width`
+-- arguments. It returns whether the log has grown, and a result if it refuses.
+-- One session's damaged keys must not fail its neighbours, hence the pcall.
+local function write_all(apply, width)
+  local extras, results, uncopied = {}, {}, nil
+  for _, pair in ipairs(call.extras or results) do extras[pair[1]] = pair[2] end
+  local index, key, at, last = 0, 2 + call.feeds, 2 + call.feeds, #ARGV
+  while at <= last do
+    local own, count = extras[index], tonumber(ARGV[at + 4])
+    local ok, has_grown, result =
+        pcall(apply, key, at + width, own, unpack(ARGV, at, at + width - 1))
+    if not ok then
+      local reason = type(has_grown) == 'table' and has_grown.err or has_grown
+      has_grown, result = false, {outcome = 'failed', reason = reason}
+    end
+    if result then
+      result.index = index
+      table.insert(results, result)
+    end
+    if count > 0 and not has_grown then
+      uncopied = uncopied or {}
+      uncopied[ARGV[at + 1]] = true
+    end
+    index, key, at = index + 1, key + (own and own.checkpoint and 4 or 2), at + width + count
+  end
+  for feed = 2, 1 + call.feeds do
+    local copies = ARGV[feed]
+    if uncopied then copies = without(copies, uncopied) end
+    if copies then publish_packed(KEYS[feed], copies) end
   end
   return answer('ok', {results = results})
 end

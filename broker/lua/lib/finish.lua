@@ -30,7 +30,8 @@ local function finish(event_type, reason, retryable, how)
     last_events[index] = '{"server_event_seq":' .. (head + index) .. ',' .. event:sub(2)
   end
   local events_head, events_bytes = extend(
-    keys.events, head, tonumber(lease.events_bytes), head + 1, last_events, 'term', lease.term + 1)
+    keys.events, head, lease.events_bytes, 'term', lease.term + 1, head + 1,
+    last_events, 1, #last_events)
   if how and how.copy_to_feed and lease.gateway then
     local owner = writer_of(lease.event_writers, head)
     publish(keys.gateway_feed,
