@@ -31,7 +31,10 @@ lint: .venv/dev
 chaos: .venv/dev redis
 	$(BIN)/python -m tests.chaos
 
+# About an hour.
 bench: .venv/dev-voice redis
+	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	$(BIN)/python -m bench
 	$(BIN)/python -m bench.silence
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.voice

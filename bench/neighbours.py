@@ -13,8 +13,8 @@ import aiohttp
 import click
 import numpy as np
 
-from bench.callers import FRAME_BYTES, FRAME_SECONDS
 from stayline import connect, events
+from stayline_cli.load.caller import FRAME_BYTES, FRAME_SECONDS
 from stayline_cli.local.stack import local_stack
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, show_table

@@ -1,18 +1,37 @@
 """One stretch of load, and figures over several."""
 
 import asyncio
+import gc
 import statistics
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from bench.systems import System
 from stayline_cli.load.crowd import Crowd, gathering
+from stayline_cli.terminal import ProgressLine
 
 ON_TIME_MS = 20
-OPENS_PER_SECOND = 200
 
+_OPENS_PER_SECOND = 400
 _WARM_UP = 1.0
 _LAST_FRAMES = 3.0
+
+
+Row = dict[str, object]
+Tables = dict[str, list[Row]]
+
+
+@dataclass
+class Plan:
+    rounds: int
+    seconds: float
+    held: int
+    """The most calls that Stayline holds on this machine."""
+    out: Path
+    progress: ProgressLine
 
 
 class Sample(NamedTuple):
@@ -22,7 +41,7 @@ class Sample(NamedTuple):
     cpu: dict[str, float]
     """Microseconds for each round trip, by process."""
     is_whole: bool = True
-    """No call was refused or ended, and every frame came back."""
+    """No call ended, and every frame came back."""
 
     @property
     def total_cpu(self) -> float:
@@ -42,16 +61,41 @@ async def watch(system: System, crowd: Crowd, seconds: float) -> Sample:
     return Sample(len(crowd.callers), trips.percentile(0.5), trips.percentile(0.99), cpu)
 
 
-async def hold(system: System, calls: int, seconds: float) -> Sample:
+@asynccontextmanager
+async def streaming(system: System, calls: int) -> AsyncIterator[Crowd]:
+    """All are in before any speaks, so that a load which is too much is not refused."""
+    gc.collect()
     async with gathering(system.new_caller) as crowd:
-        await crowd.admit(calls, per_second=OPENS_PER_SECOND)
+        await crowd.admit(calls, per_second=_OPENS_PER_SECOND, silent=True)
+        assert not crowd.refused, crowd.refused[0].failure
+        for caller in crowd.callers:
+            crowd.give_voice(caller)
         await asyncio.sleep(_WARM_UP)
+        yield crowd
+
+
+async def hold(system: System, calls: int, seconds: float) -> Sample:
+    async with streaming(system, calls) as crowd:
         sample = await watch(system, crowd, seconds)
         lost = await crowd.fall_silent(_LAST_FRAMES)
         # With the frames that were still under way, which are the slowest.
         p99 = crowd.round_trips.percentile(0.99)
-        is_whole = not (lost or crowd.refused or any(one.failure for one in crowd.callers))
+        is_whole = not (lost or any(one.failure for one in crowd.callers))
         return sample._replace(p99=p99, is_whole=is_whole)
+
+
+def costs(samples: Sequence[Sample]) -> Row:
+    by_process = {
+        name: round(statistics.median(sample.cpu.get(name, 0) for sample in samples))
+        for name in ("gateway", "worker", "redis", "callers")
+    }
+    return {
+        "p50": spread([sample.p50 for sample in samples]),
+        "p99": spread([sample.p99 for sample in samples]),
+        "whole": f"{sum(sample.is_whole for sample in samples)}/{len(samples)}",
+        "CPU": spread([sample.total_cpu for sample in samples], 0),
+        **by_process,
+    }
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

@@ -3,13 +3,13 @@
 import asyncio
 import gc
 import signal
-import time
+from functools import partial
 
 import click
 import numpy as np
 
-from bench.callers import all_hear_more, calling
-from bench.light_callers import calling_lightly
+from stayline_cli.load.crowd import gathering
+from stayline_cli.load.realtime import Manner, RealtimeCaller
 from stayline_cli.local.stack import local_stack
 from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, show_table
@@ -27,42 +27,42 @@ FAULTS: dict[str, Fault] = {
 # A process judges others by their presence only once it has run for one liveness timeout.
 _WARM_UP = 3.5
 _AFTERMATH = 1.5
+_LAST_FRAMES = 30.0
+_ACK_EVERY = 32
 
 
-async def silences(fault: Fault, calls: int, client: str) -> list[float]:
+async def silences(fault: Fault, calls: int) -> list[float]:
     """Every call is on the process that goes. Each is checked byte for byte."""
     slots = f"--slots={calls}"
     async with local_stack() as stack:
         worker, gateway, spare = await asyncio.gather(
             stack.worker("echo", slots), stack.gateway(), stack.gateway()
         )
-        urls = [gateway.url, spare.url]
-        async with (calling_lightly if client == "light" else calling)(urls, calls) as callers:
+        manner = Manner(urls=[gateway.url, spare.url], ack_every=_ACK_EVERY)
+        async with gathering(partial(RealtimeCaller, manner=manner)) as crowd:
+            await crowd.admit(calls, per_second=1000, silent=True)
+            assert not crowd.refused, crowd.refused[0].failure
             await stack.worker("echo", slots)
+            for caller in crowd.callers:
+                crowd.give_voice(caller)
             await asyncio.sleep(_WARM_UP)
-            struck_at = time.monotonic()
+            crowd.count_afresh()
             if fault is not None:
                 victim = (worker if fault[0] == "worker" else gateway).process
                 victim.signal(fault[1])
                 if fault[1] != signal.SIGSTOP:
                     await victim.wait()
-            await all_hear_more(callers)
             await asyncio.sleep(_AFTERMATH)
-        return [caller.longest_silence(struck_at) * 1000 for caller in callers]
+            assert not await crowd.fall_silent(_LAST_FRAMES), "frames were lost"
+    return [caller.longest_silence * 1000 for caller in crowd.callers]
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("faults", nargs=-1, type=click.Choice(list(FAULTS)))
 @click.option("--calls", type=click.IntRange(1), default=50)
 @click.option("--rounds", type=click.IntRange(1), default=10, help="Each has a fresh stack.")
-@click.option(
-    "--client",
-    type=click.Choice(["light", "stayline"]),
-    default="light",
-    help="All callers share one process, so with `stayline` they mostly wait for each other.",
-)
 @asynchronous
-async def main(faults: tuple[str, ...], calls: int, rounds: int, client: str) -> None:
+async def main(faults: tuple[str, ...], calls: int, rounds: int) -> None:
     """Report the longest gap between two audio deltas of a call, in ms. With no fault it is 20."""
     # Or this process's own collections would be heard as silence.
     gc.disable()
@@ -73,7 +73,7 @@ async def main(faults: tuple[str, ...], calls: int, rounds: int, client: str) ->
             for index in range(rounds):
                 progress.update(name, f"round {index + 1} of {rounds}")
                 gc.collect()
-                heard += await silences(FAULTS[name], calls, client)
+                heard += await silences(FAULTS[name], calls)
             p50, p99, most = (round(ms) for ms in np.percentile(heard, [50, 99, 100]))
             rows.append({"fault": name, "calls": len(heard), "p50": p50, "p99": p99, "max": most})
     show_table(list(rows[0]), rows)

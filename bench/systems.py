@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from redis.asyncio import Redis
+
 from bench.baselines.bare_echo import BareCaller
 from bench.baselines.socket_io import SocketIoCaller
 from stayline_cli.load.caller import Caller
@@ -29,8 +31,11 @@ class System(NamedTuple):
         used = {name: _cpu_seconds(child.pid) for name, child in self.processes.items()}
         return used | {"callers": time.process_time()}
 
-    def resident_bytes(self) -> dict[str, int]:
-        return {name: _resident_bytes(child.pid) for name, child in self.processes.items()}
+    async def memory(self) -> dict[str, int]:
+        """Resident bytes. For Redis, those that count against `maxmemory`."""
+        used = {name: _resident_bytes(child.pid) for name, child in self.processes.items()}
+        async with Redis.from_url(self.redis) as redis:
+            return used | {"redis": (await redis.info("memory"))["used_memory"]}
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -43,10 +48,10 @@ def _resident_bytes(pid: int) -> int:
 
 
 @asynccontextmanager
-async def stayline(ack_every: int = 0, slots: int = 100_000) -> AsyncIterator[System]:
+async def stayline(*flags: str, ack_every: int = 0) -> AsyncIterator[System]:
     async with own_redis() as redis, local_stack(redis.url) as stack:
         gateway, worker = await asyncio.gather(
-            stack.gateway(), stack.worker("echo", f"--slots={slots}")
+            stack.gateway(*flags), stack.worker("echo", "--slots=100000", *flags)
         )
         manner = Manner(urls=[gateway.url], ack_every=ack_every)
         processes = {"gateway": gateway.process, "worker": worker.process, "redis": redis.process}

@@ -89,6 +89,9 @@ async def find(
     most_read: int | None = None,
 ) -> Page:
     """A page is short, but names where to go on, if `most_read` sessions were looked at."""
+    if wanted.state == "ended" and (wanted.gateway or wanted.worker):
+        message = "An ended session has no gateway or worker. Its timeline names those that it had"
+        raise StaylineError("invalid_filter", message)
     found: list[Summary] = []
     read, previous = 0, after
     candidates = _ended(store, after) if wanted.state == "ended" else _live(store, wanted, after)

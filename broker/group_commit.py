@@ -1,5 +1,7 @@
 """Group commit: what gathered while one script was in flight goes out in the next."""
 
+import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +11,7 @@ import structlog
 
 from broker.clock import RedisClock
 from broker.keys import ShardKeys
+from broker.lag import Lag
 from broker.link import Backoff, Link
 from broker.messages import WriteResult
 from broker.wakeup import Wakeup
@@ -19,6 +22,10 @@ _log = structlog.get_logger()
 
 _BATCH_ENTRIES = 128
 _BATCH_BYTES = 256 * 1024
+# A batch costs as much as several of its writes. Under load, fewer batches leave time to spare.
+_BUSY_BATCH, _BUSY_INTERVAL = 8, 0.002
+# A session's first few writes only set it up.
+_OPENING_WRITES = 8
 
 
 class Writer(Protocol):
@@ -37,12 +44,15 @@ class GroupCommit:
         shard: ShardKeys,
         script: str,
         clock: RedisClock,
+        lag: Lag,
         on_reconnect: Callable[[], None],
     ) -> None:
         self._link = link
         self._shard = shard
         self._script = script
         self._clock = clock
+        self._lag = lag
+        self._quickest = math.inf
         self._on_reconnect = on_reconnect
         self._queue: dict[Writer, None] = {}
         self._waiting_since = 0.0
@@ -62,12 +72,23 @@ class GroupCommit:
             while True:
                 while not self._queue:
                     await self._work.wait()
-                queued_at = self._clock.at(self._waiting_since)
+                since = self._waiting_since
                 writers, writes = self._gather()
                 if writes:
-                    refusals = await self._send(writes, queued_at)
+                    sent_at = time.monotonic()
+                    refusals = await self._send(writes, self._clock.at(since))
+                    self._note_delay(writes, since, sent_at)
                     for index, writer in enumerate(writers):
                         writer.settle(writes[index], refusals.get(index))
+                    if len(writes) >= _BUSY_BATCH:
+                        await asyncio.sleep(sent_at + _BUSY_INTERVAL - time.monotonic())
+
+    def _note_delay(self, writes: list[Write], queued_at: float, sent_at: float) -> None:
+        """Two round trips, its own and the one before, are Redis's distance and not load."""
+        now = time.monotonic()
+        self._quickest = min(self._quickest, now - sent_at)
+        if any(write.position > _OPENING_WRITES for write in writes):
+            self._lag.note_write(now - queued_at - 2 * self._quickest)
 
     def _gather(self) -> tuple[list[Writer], list[Write]]:
         writers, writes, entries, size = [], [], 0, 0
@@ -96,5 +117,6 @@ class GroupCommit:
                     _log.warning("writes are held back", cause=error.message)
             await (backoff := backoff or Backoff()).wait()
         if backoff is not None:
+            self._quickest = math.inf
             self._on_reconnect()
         return refusals

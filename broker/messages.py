@@ -54,6 +54,7 @@ class Look(Message, kw_only=True):
     slots: int
     at_least: int
     """How many it takes even if that is more than its share."""
+    lagging: bool = False
 
 
 class Post(Message, kw_only=True):

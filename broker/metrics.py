@@ -51,6 +51,7 @@ HOP_SECONDS = QuickHistogram(
     "stayline_hop_seconds", "A batch's way through Redis", "hop", BRIEF_SECONDS
 )
 BACKLOG = Gauge("stayline_backlog_bytes", "What waits in this process", ["waits_for"])
+LAGGING = Gauge("stayline_lagging", "1 while this process holds new sessions back")
 LOOP_LAG = Histogram(
     "stayline_event_loop_lag_seconds", "How late a timer fires", buckets=BRIEF_SECONDS
 )

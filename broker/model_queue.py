@@ -9,6 +9,7 @@ import anyio
 from broker import messages
 from broker.hold import Home
 from broker.holdings import Holdings
+from broker.lag import Lag
 from broker.lease import Route
 from broker.refusals import those_that_answer
 from broker.store import Store
@@ -39,12 +40,14 @@ class ModelQueue:
         process: str,
         model: str,
         holdings: Holdings,
+        lag: Lag,
         home: Callable[[str], Home],
     ) -> None:
         self._store = store
         self._process = process
         self._model = model
         self._holdings = holdings
+        self._lag = lag
         self._home = home
         self._bell = asyncio.Event()
         self._left_waiting = self._looks_in_vain = 0
@@ -61,6 +64,7 @@ class ModelQueue:
     async def look(self, used: int, slots: int) -> Offer:
         overdue = self._looks_in_vain >= _PATIENT_LOOKS
         look = messages.Look(process=self._process, used=used, slots=slots, at_least=int(overdue))
+        look.lagging = self._lag.is_lagging
         replies = await those_that_answer(
             self._store.script_once(
                 "offer", [shard.processes, shard.queue(self._model), shard.loads(self._model)], look
@@ -71,6 +75,10 @@ class ModelQueue:
         queued = sorted((one.score, one.session) for offer in offers for one in offer.queued)
         # Each shard works out the share from the same loads, so their answers do not add up.
         share = max(len(offer.queued) for offer in offers)
+        if look.lagging:
+            # Those that lost a worker have scores up to 0, and are calls already.
+            moving = sum(score <= 0 for score, _ in queued[:share])
+            share = moving + (share > moving and self._lag.admits_one())
         waiting, before = sum(offer.waiting for offer in offers), self._left_waiting
         self._left_waiting = waiting - share
         self._looks_in_vain = self._looks_in_vain + 1 if waiting >= before > 0 else 0

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -17,7 +18,7 @@ from broker.fleet import Member, Role, State
 from broker.hold import Home
 from broker.holdings import Acquisition, Holdings
 from broker.keys import lex_range, new_process_id, new_session_id, shard_of
-from broker.lag import watch_lag
+from broker.lag import Lag
 from broker.lease import Lease, Quota, Route, Timeouts, digest, milliseconds, new_token
 from broker.liveness import Liveness
 from broker.metrics import BACKLOG
@@ -31,6 +32,7 @@ from stayline import StaylineError, __version__
 
 _DEFAULT_TIMEOUTS = Timeouts()
 _NO_QUOTA = Quota()
+_LEAST_QUEUE_TIMEOUT = 1.0
 
 
 class Broker:
@@ -44,6 +46,7 @@ class Broker:
         member: Member,
         liveness: Liveness,
         rewrite_window: float,
+        max_lag: float | None,
     ) -> None:
         self.store = store
         self.process = process
@@ -56,8 +59,9 @@ class Broker:
         self.holdings = Holdings(
             store, process, "generation" if model is None else "term", self._chores.start
         )
+        self.lag = lag = Lag(max_lag, self.holdings)
         self.queue = (
-            None if model is None else ModelQueue(store, process, model, self.holdings, self._home)
+            ModelQueue(store, process, model, self.holdings, lag, self._home) if model else None
         )
         self.orders = Orders(store, process, tasks.start_soon)
         liveness.on_orders = self.orders.receive
@@ -67,13 +71,14 @@ class Broker:
             member,
             self.holdings,
             liveness,
+            lag,
             tasks=tasks,
             spawn=self._chores.start,
             on_bell=self.queue.ring if self.queue else lambda: None,
             rewrite_window=rewrite_window,
         )
         tasks.start_soon(self.holdings.run)
-        tasks.start_soon(watch_lag)
+        tasks.start_soon(lag.watch)
         BACKLOG.labels("redis").set_function(lambda: sum(h.unstored_bytes for h in self.holdings))
 
     async def _watch_chores(self, failure: asyncio.Future[None]) -> None:
@@ -110,6 +115,7 @@ class Broker:
         dialect: str = "duplex",
     ) -> Attachment:
         """Create a session and queue it for a worker, which answers its first command."""
+        patience = await self._wait_out_lag(timeouts.queue, queue_limit)
         shard, most = await self._place(tenant, quota)
         session_id, token = new_session_id(shard), new_token()
         with self.holdings.acquiring(session_id, opening=True) as acquisition:
@@ -123,7 +129,7 @@ class Broker:
                 queue_limit=queue_limit,
                 idle_ttl_ms=None if timeouts.idle_ttl is None else milliseconds(timeouts.idle_ttl),
                 disconnect_grace_ms=milliseconds(timeouts.disconnect_grace),
-                queue_timeout_ms=milliseconds(timeouts.queue),
+                queue_timeout_ms=milliseconds(patience),
                 takeover_timeout_ms=milliseconds(timeouts.takeover),
                 close_timeout_ms=milliseconds(timeouts.close),
                 max_length_ms=milliseconds(timeouts.max_length) if timeouts.max_length else None,
@@ -133,11 +139,19 @@ class Broker:
             )
             reply = await self.store.attempt(call, Route(model))
             if reply.outcome == "model_not_found" and model in self.store.known_models:
-                message = f"No worker of the model {model!r} is there just now"
-                raise StaylineError("resource_exhausted", message, retryable=True)
+                raise _exhausted(f"No worker of the model {model!r} is there just now")
             if reply.outcome != "ok" or reply.lease is None:
                 raise error_for(reply)
             return self._attach(reply.lease, 0, token, acquisition)
+
+    async def _wait_out_lag(self, patience: float, most_waiting: int) -> float:
+        """Returns how long the session may then still wait for a worker."""
+        if not self.lag.is_lagging:
+            return patience
+        began = time.monotonic()
+        if not await self.lag.admits_within(patience, most_waiting):
+            raise _exhausted("This gateway is behind with the calls that it has")
+        return max(patience - (time.monotonic() - began), min(patience, _LEAST_QUEUE_TIMEOUT))
 
     async def _place(self, tenant: str, quota: Quota) -> tuple[int, int | None]:
         """A new session's shard, and how many sessions its tenant may have there."""
@@ -198,6 +212,10 @@ class Broker:
         return attachment
 
 
+def _exhausted(message: str) -> StaylineError:
+    return StaylineError("resource_exhausted", message, retryable=True)
+
+
 def _resume_conflict(expected_generation: int | None) -> StaylineError:
     if expected_generation is None:
         return StaylineError("resume_raced", "Another resume came first", retryable=True)
@@ -216,11 +234,13 @@ async def join(
     model: str | None = None,
     slots: int | None = None,
     rewrite_window: float = 5.0,
+    max_lag: float | None = None,
 ) -> AsyncIterator[Broker]:
     """Join the fleet for the length of a block: as a gateway or, given a model, as its worker.
 
     The process still counts as alive while its event loop is blocked for up to `stall_limit`.
     It keeps `rewrite_window` seconds of its writes, to make again if Redis forgets them.
+    While its calls run more than `max_lag` late, new sessions must wait.
     """
     if not re.fullmatch(r"[\w.-]{1,128}", name):
         raise StaylineError("invalid_name", "A process's name holds only letters, digits and _ . -")
@@ -235,7 +255,7 @@ async def join(
         store, process, member, liveness_timeout, stall_limit or liveness_timeout / 2
     )
     async with liveness.running(), anyio.create_task_group() as tasks:
-        broker = Broker(store, tasks, process, member, liveness, rewrite_window)
+        broker = Broker(store, tasks, process, member, liveness, rewrite_window, max_lag)
         try:
             yield broker
         finally:

@@ -14,6 +14,7 @@ from broker.group_commit import GroupCommit
 from broker.hold import Home
 from broker.holdings import Holdings
 from broker.keys import ShardKeys
+from broker.lag import Lag
 from broker.link import Link
 from broker.liveness import Liveness
 from broker.reaper import Reaper
@@ -32,6 +33,7 @@ class ServedShards:
         member: Member,
         holdings: Holdings,
         liveness: Liveness,
+        lag: Lag,
         *,
         tasks: TaskGroup,
         spawn: Spawn,
@@ -43,6 +45,7 @@ class ServedShards:
         self._member = member
         self._holdings = holdings
         self._liveness = liveness
+        self._lag = lag
         self._tasks = tasks
         self._spawn = spawn
         self._on_bell = on_bell
@@ -94,6 +97,7 @@ class ServedShards:
             shard,
             "append" if model is None else "commit",
             clock,
+            self._lag,
             on_reconnect=partial(holdings.restate, shard),
         )
         for run in (feed.run, commits.run, partial(self._reaper.run, shard)):

@@ -35,14 +35,23 @@ groups:
 
   - name: stayline-calls
     rules:
+      # One series, so that ends are seen even while the reporting gateway changes.
+      - record: model_outcome:stayline_fleet_ends:max
+        expr: max by (model, outcome) (stayline_fleet_ends_total)
       - alert: StaylineCallsDropped
         expr: |
-          sum by (model, outcome) (increase(stayline_fleet_ends_total{
+          increase(model_outcome:stayline_fleet_ends:max{
             outcome=~"worker_unavailable|crash_loop|state_lost|input_backpressure|internal_error"
-          }[5m])) > 0
+          }[5m]) > 0
         labels: {severity: page}
         annotations:
           summary: "Calls to {{ $labels.model }} have ended as {{ $labels.outcome }}"
+      # A Redis that has lost a session's lease cannot count its end.
+      - alert: StaylineStateLost
+        expr: sum(increase(stayline_lost_tails_total{outcome="state_lost"}[5m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "Redis has forgotten live calls"
       - alert: StaylineResponsesFailing
         expr: |
           sum(rate(stayline_worker_responses_total{status="failed"}[5m]))

@@ -75,7 +75,8 @@ class Access:
             raise StaylineError("forbidden", "That host name needs --keys or --allow-host")
 
     async def model_for(self, caller: Caller, asked: str | None) -> str:
-        served = await self._store.models()
+        known = self._store.known_models
+        served = sorted(known) if asked in known else await self._store.models()
         fallback = (caller.grant and caller.grant.model) or self._settings.default_model
         model = asked if asked in served else fallback or asked
         if model not in served or model is None:

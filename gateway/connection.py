@@ -134,7 +134,8 @@ class Connection:
 
     def _greeting(self) -> bytes | None:
         resumed = self._admission.resumed_from is not None
-        if (event := greeting(self._attachment, resumed=resumed)) is not None:
+        event = greeting(self._attachment, self._settings.max_event_size, resumed=resumed)
+        if event is not None:
             if not resumed:
                 OPENS.labels("ok").inc()
             model = self._attachment.lease.model

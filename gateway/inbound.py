@@ -56,7 +56,7 @@ class Inbound:
             lambda error: outbox.reply(error_event(error)),
         )
         self._numbers = InputNumbers(attachment.lease.client_seq)
-        self._stored = attachment.lease.client_seq
+        self._stored = self._acknowledged = attachment.lease.client_seq
         self._old_token_holds = attachment.lease.generation > 1
         attachment.on_stored = self._on_stored
 
@@ -101,8 +101,8 @@ class Inbound:
                     close_reason=_close_reason(text) if kind in _CLOSES else None,
                 )
             else:
-                # Whoever repeats an event is waiting for its ack.
-                self._outbox.acknowledge_input(self._stored)
+                # Whoever repeats an event is waiting for its ack. Those withheld stay so.
+                self._outbox.acknowledge_input(self._acknowledged)
         except Rejected as rejected:
             self._reject(rejected)
         except StaylineError as error:
@@ -114,6 +114,7 @@ class Inbound:
     def _on_stored(self, number: int) -> None:
         self._stored = number
         if self._attachment.backlog < _ACKED_BACKLOG:
+            self._acknowledged = number
             self._outbox.acknowledge_input(number)
         elif not self._withholding:
             self._withholding = True
@@ -123,7 +124,7 @@ class Inbound:
         """A client that waits for acks stops by itself, and its socket can still be read. If that
         stopped too, so would its event acks, which the worker may be waiting for."""
         await self._attachment.wait_under(_ACKED_BACKLOG)
-        self._withholding = False
+        self._withholding, self._acknowledged = False, self._stored
         self._outbox.acknowledge_input(self._stored)
 
     def _reject(self, rejected: Rejected) -> None:

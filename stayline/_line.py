@@ -32,6 +32,7 @@ class Line:
         self._resume_timeout = resume_timeout
         self._keepalive = keepalive
         self._input = UnackedInput()
+        self._input.heed_limit(greeting.max_event_size)
         self._cursor = EventCursor()
         self._inbox: deque[events.ServerEvent] = deque()
         self._acked = self._unacked_bytes = 0
@@ -138,6 +139,7 @@ class Line:
             case events.SessionResumed():
                 self._token = event.resume_token
                 self.resumes += 1
+                self._input.heed_limit(event.max_event_size)
                 self._input.rewind(event.last_received_client_event_seq)
                 self._stored.set()
             case events.SessionClosed():

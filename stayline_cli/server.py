@@ -43,6 +43,7 @@ class ServerFlags(Struct, frozen=True, kw_only=True):
     liveness_timeout: float
     drain_timeout: float
     rewrite_window: float
+    max_lag: float | None
     log_format: str
 
 
@@ -73,6 +74,12 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
             type=Seconds(least=0),
             default=5,
             help="How much of its latest writes it keeps, to make again if Redis forgets them.",
+        ),
+        flag(
+            "--max-lag",
+            type=Seconds(or_never=True),
+            default=0.005,
+            help="While its calls keep running this late, it admits no new ones. Or never.",
         ),
         flag(
             "--shards",

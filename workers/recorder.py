@@ -1,5 +1,7 @@
 """Turns a session's events and state into its commits, and decides which are checkpoints."""
 
+import random
+
 import msgspec
 
 from broker.messages import Checkpoint
@@ -27,12 +29,18 @@ _as_json = msgspec.json.Encoder().encode
 _SESSION_ENDED = Ending("incomplete", "session_ended")
 
 
+def _first_interval() -> int:
+    """Calls that begin or move together would otherwise checkpoint on the same frame for ever."""
+    return random.randint(1, _CHECKPOINT_COMMANDS)
+
+
 class Recorder:
     def __init__(self, tenure: Tenure, capabilities: Capabilities, stored: State | None) -> None:
         self._tenure = tenure
         self._differ = Differ(stored)
         self._checkpoint_due = False
         self._commands = self._bytes = self._runs = 0
+        self._interval = _first_interval()
         kind = Ga if tenure.lease.dialect == "ga" else Duplex
         self.dialect = kind(tenure.session_id, tenure.lease.model, capabilities, self._emit)
         state = stored or State(settings=self.dialect.initial_settings())
@@ -46,9 +54,10 @@ class Recorder:
         self._commands += 1
         self._bytes += command.size
         due = not isinstance(command.event, events.InputAppend) or self._bytes >= _CHECKPOINT_BYTES
-        if not due and self._commands < _CHECKPOINT_COMMANDS:
+        if not due and self._commands < self._interval:
             return False
         self._commands = self._bytes = 0
+        self._interval = _first_interval() if due else _CHECKPOINT_COMMANDS
         self._runs = 0 if due else (self._runs + 1) % _CHECKPOINTS_PER_SNAPSHOT
         self.checkpoint_soon()
         return self._runs == 0
@@ -71,7 +80,7 @@ class Recorder:
     def _standing(self) -> Standing:
         checkpoint = self._checkpoint() if self._checkpoint_due else None
         state = self.dialogue.state
-        state.position.heard_seconds = state.turn.heard_seconds
+        state.position.heard_seconds = state.turn.heard_seconds + state.turn.item_seconds
         return Standing(self.dialogue.applied, _as_json(state.position), checkpoint)
 
     def _checkpoint(self) -> Checkpoint:

@@ -13,7 +13,7 @@ local MOST = 64
 
 local free = call.slots - call.used
 if free > 0 then
-  local load = {used = call.used, slots = call.slots, at = now}
+  local load = {used = call.used, slots = call.slots, at = now, lagging = call.lagging}
   redis.call('HSET', loads, call.process, cjson.encode(load))
   redis.call('PEXPIRE', loads, LOAD_LIFE_MS)
 else
@@ -24,19 +24,23 @@ local waiting = redis.call('ZCARD', queue)
 local offer = {waiting = waiting}
 if waiting == 0 and call.slots > 0 then return answer('ok', {offer = offer}) end
 
+offer.moving, offer.free = redis.call('ZCOUNT', queue, '-inf', 0), 0
 local used, slots = 0, 0
 local flat = redis.call('HGETALL', loads)
 for index = 1, #flat, 2 do
   local load = cjson.decode(flat[index + 1])
   local alive_until = tonumber(redis.call('ZSCORE', processes, flat[index])) or 0
-  if flat[index] == call.process or alive_until > now and now - load.at < LOAD_LIFE_MS then
-    used, slots = used + load.used, slots + load.slots
+  local is_own = flat[index] == call.process
+  if is_own or alive_until > now and now - load.at < LOAD_LIFE_MS then
+    offer.free = offer.free + load.slots - load.used
+    -- No share of the new sessions is kept for a worker that lags.
+    if is_own or not load.lagging or offer.moving > 0 then
+      used, slots = used + load.used, slots + load.slots
+    end
   else
     redis.call('HDEL', loads, flat[index])
   end
 end
-offer.free = slots - used
-offer.moving = redis.call('ZCOUNT', queue, '-inf', 0)
 if free <= 0 then return answer('ok', {offer = offer}) end
 
 local function suspects(latest)

@@ -35,6 +35,7 @@ class SessionCreated(ServerEvent, tag="session.created", kw_only=True):
     session: SessionInfo
     resume_token: str
     attachment_generation: int
+    max_event_size: int | None = None
 
 
 class SessionResumed(ServerEvent, tag="session.resumed", kw_only=True):
@@ -43,6 +44,7 @@ class SessionResumed(ServerEvent, tag="session.resumed", kw_only=True):
     resume_token: str
     attachment_generation: int
     last_received_client_event_seq: int
+    max_event_size: int | None = None
 
 
 class SessionReplaced(ServerEvent, tag="session.replaced", kw_only=True):

@@ -159,6 +159,7 @@ def gateway(
                 flags.name,
                 liveness_timeout=flags.liveness_timeout,
                 rewrite_window=flags.rewrite_window,
+                max_lag=flags.max_lag,
             ) as broker,
             anyio.create_task_group() as tasks,
         ):

@@ -79,6 +79,7 @@ def worker(
                     model=settings.model,
                     slots=slots,
                     rewrite_window=flags.rewrite_window,
+                    max_lag=flags.max_lag,
                 ) as broker,
                 anyio.create_task_group() as tasks,
             ):

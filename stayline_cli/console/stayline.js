@@ -6,7 +6,6 @@
 
 // Below the server's window of events, so that acks never wait behind input.
 const WINDOW_BYTES = 4 * 2 ** 20;
-const LARGEST_EVENT = 15 * 2 ** 20;
 const ACK_EVERY = 32;
 const TICK_MS = 250;
 const KEEPALIVE_MS = 30_000;
@@ -14,6 +13,7 @@ const KEEPALIVE_MS = 30_000;
 const TRY_ANOTHER = ["connection_failed", "redis_unavailable", "gateway_draining", "resume_raced"];
 // A page cannot send pings. A gateway answers a repeat at once, even while Redis is away.
 const PROBE = JSON.stringify({ type: "session.update", session: {}, client_event_seq: 1 });
+const OWN_EVENTS = ["session.resume", "session.heartbeat", "session.event_ack"];
 
 export class StaylineError extends Error {
   constructor({ code, message, retryable = false }) {
@@ -46,6 +46,7 @@ class Call extends EventTarget {
   #turn = -1;
   #socket = null;
   #token;
+  #largestEvent = 15 * 2 ** 20;
   #unstored = [];
   #stored = 1;
   #sent = 0;
@@ -68,10 +69,15 @@ class Call extends EventTarget {
   /** Sends any command. It is kept until Redis has it, and sent again after a resume. */
   send(event) {
     if (this.ending) throw this.#failure();
+    if (OWN_EVENTS.includes(event.type)) {
+      const message = `The client sends ${event.type} itself`;
+      throw new StaylineError({ code: "bad_event", message });
+    }
     const number = this.#stored + this.#unstored.length + 1;
     const frame = JSON.stringify({ ...event, client_event_seq: number });
-    if (new Blob([frame]).size > LARGEST_EVENT) {
-      throw new StaylineError({ code: "event_too_large", message: "An event is at most 15 MiB" });
+    if (new Blob([frame]).size > this.#largestEvent) {
+      const message = `An event is at most ${this.#largestEvent} bytes`;
+      throw new StaylineError({ code: "event_too_large", message });
     }
     this.#unstored.push(frame);
     this.#transmit();
@@ -199,6 +205,7 @@ class Call extends EventTarget {
   #adopt(socket, url, greeting) {
     socket.onmessage = ({ data }) => socket === this.#socket && this.#accept(JSON.parse(data));
     socket.onclose = () => socket === this.#socket && this.#resume();
+    this.#largestEvent = greeting.max_event_size ?? this.#largestEvent;
     this.#socket = socket;
     this.#token = greeting.resume_token;
     this.gateway = url.origin;

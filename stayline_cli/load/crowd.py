@@ -48,11 +48,14 @@ class Crowd:
         caller.round_trips = self.round_trips
         self.callers.append(caller)
         if not silent:
-            # Seven and twenty have no common factor, so even a few callers are well spread.
-            self._beats[len(self.callers) * 7 % _BEATS].append(caller)
-            if self._timer is None:
-                self._began = time.monotonic()
-                self._keep_time()
+            self.give_voice(caller)
+
+    def give_voice(self, caller: Caller) -> None:
+        # Seven and twenty have no common factor, so even a few callers are well spread.
+        self._beats[sum(map(len, self._beats)) * 7 % _BEATS].append(caller)
+        if self._timer is None:
+            self._began = time.monotonic()
+            self._keep_time()
 
     def count_afresh(self) -> None:
         self.round_trips, self.own_delays = Tally(), Tally()

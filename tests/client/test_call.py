@@ -6,7 +6,6 @@ import json
 import pytest
 from aiohttp import web
 
-from bench.callers import all_hear_more, calling
 from stayline import (
     AudioFormat,
     ConnectionFailed,
@@ -19,6 +18,7 @@ from stayline import (
 from stayline_cli.listening import listening
 from stayline_cli.local.redis import free_port
 from tests.support.adapters import Puppet
+from tests.support.callers import all_hear_more, calling
 from tests.support.calls import ask, next_of
 from tests.support.proxy import proxied
 from tests.support.waiting import lease_where, outlast, until
@@ -39,6 +39,16 @@ async def test_iteration_ends_after_a_close(site):
         await call.close()
         kinds = [type(event) async for event in call]
     assert kinds[-2:] == [events.ResponseDone, events.SessionClosed]
+
+
+async def test_an_event_that_a_gateway_will_not_read_is_not_sent(site):
+    url = await site.serving(Parrot(), max_event_size=2**16)
+    async with connect(url, model="test") as call:
+        with pytest.raises(StaylineError, match="reads at most 131071"):
+            await call.append_audio(bytes(120_000))
+        await call.append_audio(bytes(60_000))
+        assert (await next_of(call, events.Error)).error.code == "event_too_large"
+        assert (await ask(call, "hello"), call.resumes) == ("hello", 0)
 
 
 async def test_input_that_a_dead_link_swallowed_is_sent_again(site):

@@ -6,7 +6,7 @@ from gateway.inbound import MAX_BACKLOG
 from stayline import AudioFormat, connect, events
 from tests.support.adapters import Firehose, Puppet
 from tests.support.sound import noise
-from tests.support.waiting import lease_where, until
+from tests.support.waiting import lease_where, outlast, until
 from workers.adapters.echo import Echo
 from workers.responder import MOST_UNACKNOWLEDGED
 
@@ -70,6 +70,21 @@ async def test_input_waits_for_a_slow_model_and_none_is_dropped(site):
     await flooding
     await wire.settle()
     assert [audio.data for audio in clogged.told["input"]] == [noise(MIB, n) for n in range(30)]
+
+
+async def test_a_repeat_does_not_release_the_acks_that_are_withheld(site):
+    wire = await site.open(await site.serving(Clogged()))
+    for number in range(1, 10):
+        await wire.append(noise(MIB, number), client_event_seq=number)
+    await lease_where(site.store, wire.session_id, client_seq=9)
+    await outlast(site.store, 0.5)
+    await wire.send("session.heartbeat")
+    await wire.until("session.heartbeat_ack")
+    await wire.append(b"aa", client_event_seq=1)
+    await outlast(site.store, 0.5)
+    await wire.send("session.heartbeat")
+    await wire.until("session.heartbeat_ack")
+    assert 0 < max(ack["client_event_seq"] for ack in wire.all("session.input_ack")) < 9
 
 
 async def test_a_model_that_never_catches_up_ends_the_session(site):

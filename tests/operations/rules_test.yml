@@ -53,8 +53,10 @@ tests:
     input_series:
       - series: 'stayline_fleet_ends_total{model="voice", outcome="client_close"}'
         values: 0+9x80
-      - series: 'stayline_fleet_ends_total{model="voice", outcome="state_lost"}'
-        values: 0x40 1x40
+      - series: 'stayline_fleet_ends_total{model="voice", outcome="state_lost", instance="a"}'
+        values: 0x40 stale
+      - series: 'stayline_fleet_ends_total{model="voice", outcome="state_lost", instance="b"}'
+        values: _x41 1x40
     alert_rule_test:
       - {eval_time: 10m, alertname: StaylineCallsDropped}
       - eval_time: 11m
@@ -62,6 +64,21 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, model: voice, outcome: state_lost}
             exp_annotations: {summary: "Calls to voice have ended as state_lost"}
+
+  - name: StaylineStateLost
+    interval: 15s
+    input_series:
+      - series: 'stayline_lost_tails_total{outcome="rewritten"}'
+        values: 0+1x80
+      - series: 'stayline_lost_tails_total{outcome="state_lost"}'
+        values: 0x40 1x40
+    alert_rule_test:
+      - {eval_time: 10m, alertname: StaylineStateLost}
+      - eval_time: 11m
+        alertname: StaylineStateLost
+        exp_alerts:
+          - exp_labels: {severity: page}
+            exp_annotations: {summary: "Redis has forgotten live calls"}
 
   - name: StaylineResponsesFailing
     interval: 15s

@@ -6,9 +6,9 @@ import re
 
 import aiohttp
 
-from bench.callers import all_hear_more, calling
 from stayline import connect, events
 from tests.operations.compose import ROOT, composed, needs, services
+from tests.support.callers import all_hear_more, calling
 from tests.support.calls import ask, next_of
 from tests.support.command import admin, metric
 from tests.support.waiting import until

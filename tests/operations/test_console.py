@@ -10,7 +10,7 @@ from tests.operations.browser import browsing
 from tests.operations.compose import needs
 from tests.support.calls import next_of
 from tests.support.command import stayline
-from tests.support.waiting import lease_where, until
+from tests.support.waiting import PATIENCE, lease_where, until
 
 pytestmark = needs("chromium")
 
@@ -124,3 +124,26 @@ async def test_an_operator_finds_a_call_drains_its_worker_and_purges_it(stack, s
         assert (await next_of(call, events.SessionClosed)).reason == "operator_close"
         await page.locator("#detail").get_by_text(MARKUP).wait_for(state="detached")
         await page.locator("#sessions").get_by_text("No sessions").wait_for()
+
+
+async def test_the_client_outlives_what_its_app_should_not_have_sent(stack, store, tmp_path):
+    gateway, _ = await asyncio.gather(
+        stack.gateway("--max-event-size=65536"), stack.worker("parrot")
+    )
+    app = """async (url) => {
+      const { connect } = await import("./stayline.js");
+      const call = await connect(url, { model: "parrot" });
+      const next = (type) => new Promise((resolve) => call.addEventListener(type, resolve));
+      const codes = [];
+      try { call.send({ type: "session.heartbeat" }); } catch (error) { codes.push(error.code); }
+      try { call.appendAudio(new ArrayBuffer(120000)); } catch (error) { codes.push(error.code); }
+      call.sendText("hello");
+      const { detail } = await next("response.done");
+      call.close();
+      await next("end");
+      return [codes, detail.response.status, call.resumes];
+    }"""
+    async with browsing(tmp_path) as page:
+        await page.goto(gateway.admin)
+        outcome = await asyncio.wait_for(page.evaluate(app, gateway.url), PATIENCE)
+    assert outcome == [["bad_event", "event_too_large"], "completed", 0]

@@ -1,6 +1,7 @@
 """What happened to a call can be told afterwards, billed, and removed."""
 
 import asyncio
+import base64
 import json
 from itertools import chain
 
@@ -15,7 +16,7 @@ from tests.support.adapters import FORMAT, Puppet
 from tests.support.command import stayline
 from tests.support.moves import begin, depose, drain
 from tests.support.waiting import lease_where, outlast, until
-from tests.support.wire import DELTA
+from tests.support.wire import DELTA, SAME_FORMATS
 from workers.adapters.echo import Echo
 from workers.adapters.parrot import Parrot
 
@@ -122,6 +123,31 @@ async def test_a_bill_counts_audio_once_across_a_takeover(site, store):
             "output_audio_seconds": "2.500",
         }
     ]
+
+
+async def test_audio_in_an_item_is_billed_and_a_client_cannot_choose_the_outcome(site, store):
+    wire = await site.open(await site.serving(Parrot()), **SAME_FORMATS)
+    content = [{"type": "input_audio", "audio": base64.b64encode(SECOND).decode()}]
+    item = {"type": "message", "role": "user", "content": content}
+    await wire.send("conversation.item.create", item=item)
+    await wire.send("session.close", reason="other")
+    await wire.closed()
+    (bill,) = await bills(store)
+    assert (bill["input_audio_seconds"], bill["outcome"]) == ("1.000", "client_close")
+
+
+async def test_a_call_that_no_worker_took_is_found_by_its_metadata(site, store):
+    await site.worker(Parrot(), slots=1)
+    holder = await site.open(url := (await site.gateway(queue=0.2)).url)
+    refused = await site.ask(url, metadata={"call": "42", "unchecked": [1]})
+    assert (await refused.error())["code"] == "resource_exhausted"
+    (found,) = (
+        await directory.find(store, Filter(state="ended", metadata={"call": "42"}))
+    ).sessions
+    assert (found.reason, found.metadata) == ("resource_exhausted", {"call": "42"})
+    with pytest.raises(StaylineError, match="no gateway or worker"):
+        await directory.find(store, Filter(state="ended", worker="worker-1"))
+    await holder.settle()
 
 
 async def all_that_redis_holds(url):

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from structlog.testing import capture_logs
 
-from bench.callers import all_hear_more, calling
 from broker import client_secrets, growing, open_store, permissions
 from broker.keys import ShardKeys
 from broker.timeline import timeline_of
 from stayline import StaylineError
 from stayline_cli.local.redis import free_port
+from tests.support.callers import all_hear_more, calling
 from tests.support.command import metric, run, stayline
 from tests.support.fleets import echo_fleet
 from tests.support.proxy import proxied

@@ -2,8 +2,8 @@
 
 import signal
 
-from bench.callers import FORMAT, Caller, all_hear_more, calling
 from broker import open_store
+from tests.support.callers import FORMAT, Caller, all_hear_more, calling
 from tests.support.fleets import echo_fleet
 from tests.support.waiting import outlast, until
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from bench.callers import all_hear_more, calling
 from broker import Quota, growing, join, messages
 from broker.keys import shard_of
 from stayline import StaylineError
+from tests.support.callers import all_hear_more, calling
 from tests.support.command import stayline
 from tests.support.fleets import echo_fleet
 from tests.support.waiting import redis_time, until

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
-from bench.callers import all_hear_more, calling
 from stayline import StaylineError, connect
 from stayline_cli.local.stack import local_stack
+from tests.support.callers import all_hear_more, calling
 from tests.support.waiting import lease_where
 from tests.support.wire import DELTA
 from workers.adapters.echo import Echo

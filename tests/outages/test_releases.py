@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.callers import all_hear_more, calling
+from tests.support.callers import all_hear_more, calling
 from tests.support.command import run
 from tests.support.waiting import lease_where
 from tests.support.wire import DELTA

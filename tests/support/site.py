@@ -24,7 +24,7 @@ class Site(Wires):
         self._tasks = tasks
         self._started = 0
 
-    async def gateway(self, redis=None, keys=None, **settings):
+    async def gateway(self, redis=None, keys=None, max_lag=None, **settings):
         """Takes the fields of `GatewaySettings` and of `Timeouts`."""
         timeouts = {k: settings.pop(k) for k in Timeouts.__struct_fields__ if k in settings}
         chosen = GatewaySettings(timeouts=Timeouts(**timeouts), **settings)
@@ -38,9 +38,9 @@ class Site(Wires):
                 node.url = f"ws://{address}"
                 yield
 
-        return await self._tasks.start(self._run, "gateway", redis, serve, {})
+        return await self._tasks.start(self._run, "gateway", redis, serve, {"max_lag": max_lag})
 
-    async def worker(self, adapter, redis=None, model="test", **settings):
+    async def worker(self, adapter, redis=None, model="test", max_lag=None, **settings):
         chosen = WorkerSettings(model=model, **settings)
 
         @asynccontextmanager
@@ -48,7 +48,7 @@ class Site(Wires):
             node.service = Worker(node.broker, adapter, chosen, tasks)
             yield
 
-        membership = {"model": model, "slots": chosen.slots}
+        membership = {"model": model, "slots": chosen.slots, "max_lag": max_lag}
         return await self._tasks.start(self._run, "worker", redis, serve, membership)
 
     async def serving(self, adapter, **gateway_settings):

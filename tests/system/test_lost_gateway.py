@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from bench.callers import ParrotCaller, all_hear_more, calling
 from stayline import connect
 from stayline_cli.local.child import Child
 from stayline_cli.local.redis import free_port
 from stayline_cli.local.stack import local_stack
+from tests.support.callers import ParrotCaller, all_hear_more, calling
 from tests.support.calls import ask
 from tests.support.command import metric, run, until_admin
 from tests.support.keys import check_nothing_is_stranded

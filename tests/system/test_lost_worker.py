@@ -5,10 +5,10 @@ import signal
 
 import pytest
 
-from bench.callers import Caller, ParrotCaller, all_hear_more, calling
 from broker import fleet
 from stayline import connect
 from stayline_cli.local.redis import free_port
+from tests.support.callers import Caller, ParrotCaller, all_hear_more, calling
 from tests.support.calls import ask
 from tests.support.command import admin, listing, metric, until_admin
 from tests.support.waiting import outlast, until
@@ -94,16 +94,19 @@ async def test_after_a_kill_the_command_line_and_the_gauges_agree(stack):
         (session,), (worker,) = await asyncio.gather(
             listing(stack.redis, "sessions"), listing(stack.redis, "workers")
         )
-    assert session == {
-        "id": caller.call.session.id,
-        "model": "echo",
-        "tenant": "default",
-        "state": "active",
-        "generation": 1,
-        "term": 2,
-        "gateway": gateway.name,
-        "worker": second.name,
-    }
+    assert (
+        session.items()
+        >= {
+            "id": caller.call.session.id,
+            "model": "echo",
+            "tenant": "default",
+            "state": "active",
+            "generation": 1,
+            "term": 2,
+            "gateway": gateway.name,
+            "worker": second.name,
+        }.items()
+    )
     assert (worker["name"], worker["used"]) == (second.name, 1)
     await until_metric(second, "stayline_worker_sessions", 0)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from bench.callers import all_hear_more, calling
 from stayline_cli.local.child import Child
 from stayline_cli.local.redis import free_port
+from tests.support.callers import all_hear_more, calling
 from tests.support.command import metric
 
 CONFIGURATION = Path(__file__).parents[2] / "deploy" / "haproxy.cfg"

@@ -43,6 +43,7 @@ class Editing:
             raise StaylineError("item_too_large", "An item's text is at most 256 KiB of JSON")
         self._conversation.check_room(len(words))
         self.announce(item, self._hearing.add_item(Entry(item), after))
+        self._state.turn.item_seconds += item.audio.seconds if item.audio else 0
 
     def announce(self, item: Item, made_way: list[str]) -> None:
         info, previous = item_info(item), self._conversation.id_before(item.id)

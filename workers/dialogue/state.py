@@ -61,6 +61,8 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     buffer_seconds: float = 0
     heard_seconds: float = 0
     """All the audio that has been appended."""
+    item_seconds: float = 0
+    """And that which came as whole items."""
     speech: str | None = None
     """While the caller is heard speaking, the id that its item will have."""
     run_ms: int = 0

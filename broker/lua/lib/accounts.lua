@@ -2,18 +2,35 @@
 --@include outcomes timeline
 
 local ENDS_KEPT = 100000
+local LARGEST_OPENING_READ = 65536
 
 local function outcome_of(reason)
+  if reason == lease.close_reason then return 'client_close' end
   for _, outcome in ipairs(OUTCOMES) do
     if reason == outcome then return outcome end
   end
-  return reason == lease.close_reason and 'client_close' or 'other'
+  return 'other'
 end
 
 -- A damaged field must not keep a session from ending.
-local function object_in(field)
-  local ok, object = pcall(cjson.decode, lease[field] or '{}')
-  return ok and type(object) == 'table' and object or {}
+local function as_table(value)
+  return type(value) == 'table' and value or {}
+end
+
+local function object_in(json)
+  return as_table(select(2, pcall(cjson.decode, json or '{}')))
+end
+
+-- A session that no worker took has its metadata only in its first command, and unchecked.
+local function metadata()
+  if lease.session then return object_in(lease.session).metadata or {} end
+  local first, found = redis.call('XRANGE', keys.commands, 1, 1)[1], {}
+  local body = first and first[2][6] or ''
+  if #body > LARGEST_OPENING_READ then return found end
+  for name, value in pairs(as_table(as_table(object_in(body).session).metadata)) do
+    if type(name) == 'string' and type(value) == 'string' then found[name] = value end
+  end
+  return found
 end
 
 local function seconds(...)
@@ -23,7 +40,7 @@ local function seconds(...)
 end
 
 local function bill(outcome)
-  local progress = object_in('progress')
+  local progress = object_in(lease.progress)
   redis.call('XADD', keys.ended, 'MAXLEN', '~', ENDS_KEPT, '*',
              'session', session, 'tenant', lease.tenant, 'model', lease.model, 'outcome', outcome,
              'opened_at', lease.opened_at,
@@ -39,7 +56,7 @@ local function summarise(outcome)
              'dialect', lease.dialect, 'generation', lease.generation, 'term', lease.term,
              'opened_at', lease.opened_at, 'ended_at', now,
              'reason', lease.reason, 'outcome', outcome,
-             'metadata', cjson.encode(object_in('session').metadata or {}),
+             'metadata', cjson.encode(metadata()),
              'timings', redis.call('HGET', keys.checkpoint, 'timings') or '[]')
   redis.call('PEXPIRE', keys.summary, timeline_ttl_ms())
 end

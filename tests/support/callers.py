@@ -1,4 +1,4 @@
-"""Callers that know each byte they should get back, and note when each delta came."""
+"""Callers that know each byte they should get back."""
 
 import asyncio
 import itertools
@@ -16,23 +16,15 @@ FORMAT = AudioFormat()
 FRAME_BYTES = FORMAT.byte_count(FRAME_SECONDS)
 
 
-class Listener:
-    def __init__(self) -> None:
-        self.arrivals: list[float] = []
-        self.finishing = False
-
-    def longest_silence(self, since: float) -> float:
-        return max(b - a for a, b in itertools.pairwise(self.arrivals) if b > since)
-
-
-class Caller(Listener):
+class Caller:
     """Streams noise to `echo` in real time until it is told to finish."""
 
     model = "echo"
     frame_seconds = FRAME_SECONDS
 
     def __init__(self, call: Call, seed: int) -> None:
-        super().__init__()
+        self.deltas = 0
+        self.finishing = False
         self.call = call
         self.sent = bytearray()
         self.received = bytearray()
@@ -56,7 +48,7 @@ class Caller(Listener):
         """Raises unless exactly what was sent comes back, as one completed response."""
         async for event in self.call:
             if isinstance(event, events.AudioDelta):
-                self.arrivals.append(time.monotonic())
+                self.deltas += 1
                 self.received += event.delta
             elif isinstance(event, events.ResponseCreated):
                 self.responses.append(event.response)
@@ -98,8 +90,8 @@ async def calling(
             caller.finishing = True
 
 
-async def all_hear_more(callers: Sequence[Listener], deltas: int = 5) -> None:
+async def all_hear_more(callers: Sequence[Caller], deltas: int = 5) -> None:
     """Wait until each has had so many more deltas."""
-    for caller, wanted in [(caller, len(caller.arrivals) + deltas) for caller in callers]:
-        while len(caller.arrivals) < wanted:
+    for caller, wanted in [(caller, caller.deltas + deltas) for caller in callers]:
+        while caller.deltas < wanted:
             await asyncio.sleep(FRAME_SECONDS)

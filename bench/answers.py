@@ -1,0 +1,88 @@
+"""How long an open, a resume and a cancel wait for their answers beside live calls."""
+
+import asyncio
+import base64
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import aiohttp
+
+from bench.sampling import Plan, Tables, spread, streaming
+from bench.systems import stayline
+from stayline_cli.load.caller import FRAME_BYTES, FRAME_SECONDS
+from stayline_cli.load.tally import Tally
+
+_LIVE_CALLS = (50, 100)
+_PROBES = 100
+_APPEND = {
+    "type": "input_audio_buffer.append",
+    "audio": base64.b64encode(bytes(FRAME_BYTES * 3)).decode(),
+}
+
+Socket = aiohttp.ClientWebSocketResponse
+Waits = defaultdict[str, Tally]
+
+
+async def measure(plan: Plan) -> Tables:
+    rows = []
+    for calls in _LIVE_CALLS:
+        rounds = [await _round(plan, calls) for _ in range(plan.rounds)]
+        for name in rounds[0]:
+            p50s, p99s = ([waits[name].percentile(p) for waits in rounds] for p in (0.5, 0.99))
+            rows.append({"beside": calls, "ask": name, "p50": spread(p50s), "p99": spread(p99s)})
+    return {"Milliseconds to the answer, with connecting": rows}
+
+
+async def _round(plan: Plan, calls: int) -> Waits:
+    waits: Waits = defaultdict(Tally)
+    # A gateway at its limit holds new calls back on purpose, which `overload` measures.
+    async with (
+        stayline("--max-lag=never") as system,
+        streaming(system, calls),
+        aiohttp.ClientSession() as http,
+    ):
+        for index in range(_PROBES):
+            plan.progress.update(f"Beside {calls} calls", f"{index} of {_PROBES}")
+            await _probe(http, f"{system.url}/v1/realtime?duplex=1&model=echo", waits)
+    return waits
+
+
+async def _probe(http: aiohttp.ClientSession, url: str, waits: Waits) -> None:
+    with _timed(waits["open"]):
+        socket = await http.ws_connect(url)
+        greeting = await _ask(socket, {"type": "session.update", "session": {}}, "session.created")
+    await socket.close()
+    await asyncio.sleep(FRAME_SECONDS)
+    resume = {
+        "type": "session.resume",
+        "session_id": greeting["session"]["id"],
+        "resume_token": greeting["resume_token"],
+        "last_received_server_event_seq": 0,
+    }
+    with _timed(waits["resume"]):
+        socket = await http.ws_connect(url)
+        await _ask(socket, resume, "session.resumed")
+    await _ask(socket, _APPEND, "response.output_audio.delta")
+    await asyncio.sleep(FRAME_SECONDS)
+    with _timed(waits["cancel"]):
+        await _ask(socket, {"type": "response.cancel"}, "response.done")
+    await _ask(socket, {"type": "session.close"}, "session.closed")
+    await socket.close()
+    await asyncio.sleep(FRAME_SECONDS)
+
+
+async def _ask(socket: Socket, event: dict[str, Any], answer: str) -> Any:
+    await socket.send_json(event)
+    while (heard := await socket.receive_json(timeout=10))["type"] != answer:
+        assert heard["type"] != "error", heard
+    return heard
+
+
+@contextmanager
+def _timed(tally: Tally) -> Iterator[None]:
+    began = time.monotonic()
+    yield
+    tally.add(time.monotonic() - began)

@@ -1,0 +1,21 @@
+"""Whether a call costs more as it grows older."""
+
+from bench.sampling import Plan, Row, Tables, streaming, watch
+from bench.systems import stayline
+
+_CALLS = 10
+_MINUTES, _EVERY = 20, 2
+
+
+async def measure(plan: Plan) -> Tables:
+    rows: list[Row] = []
+    async with stayline() as system, streaming(system, _CALLS) as crowd:
+        for minute in range(_EVERY, _MINUTES + 1, _EVERY):
+            plan.progress.update("Long calls", f"until minute {minute} of {_MINUTES}")
+            sample = await watch(system, crowd, _EVERY * 60)
+            memory = {
+                f"{name} MB": round(n / 1e6, 1) for name, n in (await system.memory()).items()
+            }
+            rows.append({"minute": minute, "CPU": round(sample.total_cpu), **memory})
+        assert not await crowd.fall_silent(10), "frames were lost"
+    return {f"{_CALLS} calls that never commit": rows}

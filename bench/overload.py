@@ -1,0 +1,39 @@
+"""Twice the calls that the stack can hold come to it, and it has slots for all."""
+
+from collections import Counter
+
+from bench.sampling import Plan, Row, Tables, watch
+from bench.systems import stayline
+from stayline_cli.load.crowd import gathering
+
+_ARRIVALS_PER_SECOND = 20
+_LAST_FRAMES = 10.0
+
+
+async def measure(plan: Plan) -> Tables:
+    rows = [await _round(plan) for _ in range(plan.rounds)]
+    rows.append(await _round(plan, "--max-lag=never"))
+    return {f"{2 * plan.held} calls arrive, {_ARRIVALS_PER_SECOND} a second": rows}
+
+
+async def _round(plan: Plan, *flags: str) -> Row:
+    plan.progress.update("Overload", " ".join(flags))
+    async with stayline(*flags) as system, gathering(system.new_caller) as crowd:
+        await crowd.admit(2 * plan.held, per_second=_ARRIVALS_PER_SECOND)
+        while_arriving = crowd.round_trips.percentile(0.99)
+        after = await watch(system, crowd, plan.seconds)
+        lost = await crowd.fall_silent(_LAST_FRAMES)
+    refusals = Counter(
+        f"{error.code}{', retryable' * error.retryable}"
+        for caller in crowd.refused
+        if (error := caller.failure)
+    )
+    return {
+        "flags": " ".join(flags),
+        "admitted": after.calls,
+        "refused": "; ".join(f"{count} {cause}" for cause, count in refusals.items()),
+        "p99 while they arrive": while_arriving,
+        "p50 after": after.p50,
+        "p99 after": after.p99,
+        "frames lost": lost,
+    }

@@ -1,0 +1,61 @@
+"""Stayline and the baselines under a rising number of calls."""
+
+import itertools
+import statistics
+
+from bench import systems
+from bench.chart import draw
+from bench.sampling import ON_TIME_MS, Plan, Row, Sample, Tables, costs, hold, spread
+
+SYSTEMS: dict[str, systems.Starter] = {
+    "Stayline": systems.stayline,
+    "python-socketio": systems.socket_io,
+    "bare echo": systems.bare_echo,
+}
+_LOADS = (10, 25, 50, 75, 100, 125, 150, 175, 200, 250, 300, 400, 500, 750, 1000, 1500, 2000)
+# Every system is measured here, whether it holds so many or not.
+_COMPARED = 200
+
+
+async def measure(plan: Plan) -> Tables:
+    climbs: dict[str, list[list[Sample]]] = {name: [] for name in SYSTEMS}
+    # In turns, so that a slow minute of the machine falls on all.
+    for _ in range(plan.rounds):
+        for name in SYSTEMS:
+            climbs[name].append(await _climb(plan, name))
+    loads = {name: _by_load(rounds) for name, rounds in climbs.items()}
+    draw(loads, plan.out / "latency.svg")
+    held = {name: [_most_held(climb) for climb in rounds] for name, rounds in climbs.items()}
+    plan.held = statistics.median_low(held["Stayline"]) or plan.held
+    rows: list[Row] = [
+        {"system": name, "calls": calls, **costs(samples)}
+        for name in SYSTEMS
+        for calls, samples in loads[name].items()
+    ]
+    return {
+        "Round trips, and CPU microseconds for each": rows,
+        f"Calls held with nothing lost and p99 under {ON_TIME_MS} ms": [
+            {"system": name, "calls": spread(counts, 0)} for name, counts in held.items()
+        ],
+    }
+
+
+async def _climb(plan: Plan, name: str) -> list[Sample]:
+    """It goes on past one miss, which may be the machine's."""
+    samples: list[Sample] = []
+    for calls in _LOADS:
+        has_given_way = len(samples) > 1 and not any(one.is_held for one in samples[-2:])
+        if calls == _COMPARED or not has_given_way:
+            plan.progress.update(name, f"{calls} calls")
+            async with SYSTEMS[name]() as system:
+                samples.append(await hold(system, calls, plan.seconds))
+    return samples
+
+
+def _most_held(climb: list[Sample]) -> int:
+    return max((sample.calls for sample in climb if sample.is_held), default=0)
+
+
+def _by_load(climbs: list[list[Sample]]) -> dict[int, list[Sample]]:
+    samples = sorted(itertools.chain(*climbs), key=lambda sample: sample.calls)
+    return {calls: [*same] for calls, same in itertools.groupby(samples, lambda one: one.calls)}

@@ -1,0 +1,71 @@
+"""`stayline bench` reports what a stack did to its frames."""
+
+import asyncio
+import json
+import signal
+
+from stayline import Audio
+from tests.support.command import metric, stayline
+from tests.support.waiting import outlast, until
+from workers.adapters.echo import Echo
+
+
+async def bench(url, *flags, seconds=1):
+    result = await stayline("bench", "--url", url, f"--seconds={seconds}", "--json", *flags)
+    return result.status, json.loads(result.out)
+
+
+async def streaming(node):
+    async def has_frames():
+        return await metric(node, "stayline_gateway_events_sent_total") > 250
+
+    await until(has_frames)
+
+
+async def test_it_holds_calls_and_writes_its_report(site, tmp_path):
+    url, out = await site.serving(Echo()), tmp_path / "report.json"
+    result = await stayline(
+        "bench", "--url", url, "--model=test", "--calls=3", "--seconds=1", "--out", out
+    )
+    report = json.loads(out.read_text())
+    assert (result.status, report["ok"], report["calls"], report["lost"]) == (0, True, 3, 0)
+    assert f"{report['frames']} sent, 0 lost" in result.out
+    assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["max"]
+    await until(lambda: no_sessions(site.store))
+
+
+async def no_sessions(store):
+    return not [lease async for lease in store.sessions()]
+
+
+async def test_one_wrong_byte_fails_it(site):
+    class Careless(Echo):
+        async def respond(self, context):
+            count = 0
+            async for audio in super().respond(context):
+                count += 1
+                last = audio.data[-1] ^ (count == 10)
+                yield Audio(audio.data[:-1] + bytes([last]), audio.format)
+
+    status, report = await bench(await site.serving(Careless()), "--model=test", "--calls=2")
+    assert (status, report["ok"], report["failed"]) == (1, False, {"wrong_audio": 2})
+
+
+async def test_refusals_are_counted_and_a_wrong_model_is_one_error(site):
+    await site.worker(Echo(), model="echo", slots=2)
+    url = (await site.gateway(queue=1)).url
+    status, report = await bench(url, "--calls=3")
+    assert (status, report["calls"], report["refused"]) == (1, 2, {"resource_exhausted": 1})
+    assert "model_not_found" in (await stayline("bench", "--url", url, "--model=x")).failure()
+
+
+async def test_a_stall_counts_against_the_frames_that_were_due_and_calls_resume(stack, store):
+    first, second, _ = await asyncio.gather(stack.gateway(), stack.gateway(), stack.worker("echo"))
+    running = asyncio.create_task(bench(first.url, "--url", second.url, "--calls=4", seconds=5))
+    await streaming(first)
+    first.process.signal(signal.SIGSTOP)
+    await outlast(store, 1)
+    await first.process.kill()
+    status, report = await running
+    assert (status, report["resumes"], report["lost"]) == (0, 2, 0)
+    assert report["round_trip_ms"]["max"] > 950

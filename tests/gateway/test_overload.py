@@ -1,0 +1,83 @@
+"""A process that is behind with its calls takes no new ones, and still keeps those that it has."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+from tests.support.callers import all_hear_more, calling
+from tests.support.waiting import lease_where, outlast, until
+from workers.adapters.echo import Echo
+
+MAX_LAG = 0.1
+
+
+@asynccontextmanager
+async def overloaded():
+    """All of a site's processes share this event loop. Only those with a `max_lag` mind."""
+
+    async def hold_the_loop():
+        while True:
+            time.sleep(MAX_LAG * 1.5)
+            await asyncio.sleep(0.01)
+
+    holding = asyncio.create_task(hold_the_loop())
+    try:
+        yield
+    finally:
+        holding.cancel()
+
+
+async def test_a_gateway_refuses_opens_but_not_resumes_until_it_has_caught_up(site):
+    await site.worker(Echo(), model="echo", slots=100)
+    gateway = await site.gateway(max_lag=MAX_LAG, queue=1)
+    wire = await site.open(gateway.url, "echo")
+    async with calling([gateway.url], 8) as callers:
+        await all_hear_more(callers, 20)
+        async with overloaded():
+            await until(lambda: gateway.broker.lag.is_lagging)
+            error = await (await site.ask(gateway.url, "echo")).error()
+            assert (error["code"], error["retryable"]) == ("resource_exhausted", True)
+            assert "behind" in error["message"]
+            await (await site.resume(gateway.url, wire)).until("session.resumed")
+        await until(lambda: not gateway.broker.lag.is_lagging)
+        await site.open(gateway.url, "echo")
+
+
+async def test_an_open_waits_out_a_short_lag(site):
+    await site.worker(Echo(), model="echo", slots=100)
+    gateway = await site.gateway(max_lag=MAX_LAG, queue=30)
+    async with calling([gateway.url], 8) as callers:
+        await all_hear_more(callers, 20)
+        async with overloaded():
+            await until(lambda: gateway.broker.lag.is_lagging)
+            waiting = await site.ask(gateway.url, "echo")
+            await outlast(site.store, 1)
+            assert len(gateway.broker.holdings) == 8
+        await waiting.until("session.updated")
+
+
+async def test_a_worker_leaves_new_sessions_to_others_but_takes_calls_over(site):
+    behind = await site.worker(Echo(), model="echo", slots=100, max_lag=MAX_LAG)
+    url = (await site.gateway(queue=2)).url
+    async with calling([url], 8) as callers:
+        await all_hear_more(callers, 20)
+        async with overloaded():
+            await until(lambda: behind.broker.lag.is_lagging)
+            assert (await (await site.ask(url, "echo")).error())["code"] == "resource_exhausted"
+            # By its slots it would get none of the new sessions.
+            other = await site.worker(Echo(), model="echo", slots=3)
+            wires = [await site.open(url, "echo") for _ in range(3)]
+            assert len(other.broker.holdings) == 3
+            other.service.drain()
+            for wire in wires:
+                await lease_where(site.store, wire.session_id, worker=behind.broker.process)
+
+
+async def test_a_few_calls_never_count_as_too_many(site):
+    await site.worker(Echo(), model="echo", max_lag=MAX_LAG)
+    url = (await site.gateway(max_lag=MAX_LAG)).url
+    async with calling([url], 2) as callers:
+        await all_hear_more(callers, 20)
+        async with overloaded():
+            await all_hear_more(callers, 50)
+            await site.open(url, "echo")
