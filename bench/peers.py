@@ -12,9 +12,9 @@ SYSTEMS: dict[str, systems.Starter] = {
     "python-socketio": systems.socket_io,
     "bare echo": systems.bare_echo,
 }
-_LOADS = (10, 25, 50, 75, 100, 125, 150, 175, 200, 250, 300, 400, 500, 750, 1000, 1500, 2000)
+_LOADS = (20, 30, 40, 50, 75, 100, 125, 150, 175, 200, 250, 300, 400, 500, 750, 1000, 1500, 2000)
 # Every system is measured here, whether it holds so many or not.
-_COMPARED = 200
+_COMPARED = (50, 200)
 
 
 async def measure(plan: Plan) -> Tables:
@@ -45,7 +45,7 @@ async def _climb(plan: Plan, name: str) -> list[Sample]:
     samples: list[Sample] = []
     for calls in _LOADS:
         has_given_way = len(samples) > 1 and not any(one.is_held for one in samples[-2:])
-        if calls == _COMPARED or not has_given_way:
+        if calls in _COMPARED or not has_given_way:
             plan.progress.update(name, f"{calls} calls")
             async with SYSTEMS[name]() as system:
                 samples.append(await hold(system, calls, plan.seconds))

@@ -16,7 +16,6 @@ from stayline_cli.terminal import ProgressLine
 ON_TIME_MS = 20
 
 _OPENS_PER_SECOND = 400
-_WARM_UP = 1.0
 _LAST_FRAMES = 3.0
 
 
@@ -70,7 +69,7 @@ async def streaming(system: System, calls: int) -> AsyncIterator[Crowd]:
         assert not crowd.refused, crowd.refused[0].failure
         for caller in crowd.callers:
             crowd.give_voice(caller)
-        await asyncio.sleep(_WARM_UP)
+        await asyncio.sleep(system.warm_up)
         yield crowd
 
 

@@ -19,12 +19,16 @@ from stayline_cli.local.child import Child
 from stayline_cli.local.redis import own_redis
 from stayline_cli.local.stack import local_stack
 
+# From then on it frees as much as it stores, which costs something too.
+_UNTIL_LOGS_ARE_TRIMMED = 16
+
 
 class System(NamedTuple):
     processes: dict[str, Child]
     url: str
     new_caller: Callable[[int], Caller]
     redis: str = ""
+    warm_up: float = 1
 
     def cpu_seconds(self) -> dict[str, float]:
         """Of each process, with its threads, and of this one."""
@@ -55,7 +59,8 @@ async def stayline(*flags: str, ack_every: int = 0) -> AsyncIterator[System]:
         )
         manner = Manner(urls=[gateway.url], ack_every=ack_every)
         processes = {"gateway": gateway.process, "worker": worker.process, "redis": redis.process}
-        yield System(processes, gateway.url, partial(RealtimeCaller, manner=manner), redis.url)
+        new_caller = partial(RealtimeCaller, manner=manner)
+        yield System(processes, gateway.url, new_caller, redis.url, _UNTIL_LOGS_ARE_TRIMMED)
 
 
 async def _baseline(ending: AsyncExitStack, module: str, *arguments: str) -> tuple[Child, str]:

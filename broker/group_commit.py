@@ -54,15 +54,14 @@ class GroupCommit:
         self._lag = lag
         self._quickest = math.inf
         self._on_reconnect = on_reconnect
-        self._queue: dict[Writer, None] = {}
-        self._waiting_since = 0.0
+        self._queue: dict[Writer, float] = {}
+        """With the time from which each has waited, longest first."""
         self._work = Wakeup()
 
     def enqueue(self, writer: Writer) -> None:
         if not self._queue:
-            self._waiting_since = time.monotonic()
             self._work.wake()
-        self._queue[writer] = None
+        self._queue.setdefault(writer, time.monotonic())
 
     async def run(self) -> None:
         async with self._link:
@@ -72,7 +71,7 @@ class GroupCommit:
             while True:
                 while not self._queue:
                     await self._work.wait()
-                since = self._waiting_since
+                since = next(iter(self._queue.values()))
                 writers, writes = self._gather()
                 if writes:
                     sent_at = time.monotonic()
@@ -87,21 +86,20 @@ class GroupCommit:
         """Two round trips, its own and the one before, are Redis's distance and not load."""
         now = time.monotonic()
         self._quickest = min(self._quickest, now - sent_at)
-        if any(write.position > _OPENING_WRITES for write in writes):
-            self._lag.note_write(now - queued_at - 2 * self._quickest)
+        calls = [write.session for write in writes if write.position > _OPENING_WRITES]
+        self._lag.note_writes(calls, now - queued_at - 2 * self._quickest)
 
     def _gather(self) -> tuple[list[Writer], list[Write]]:
         writers, writes, entries, size = [], [], 0, 0
-        queue, self._queue = iter(self._queue), {}
-        for writer in queue:
+        queue, self._queue = iter(self._queue.items()), {}
+        for writer, _ in queue:
             if (write := writer.next_write()) is not None:
                 writers.append(writer)
                 writes.append(write)
                 entries += len(write.entries) or 1
-                size += write.size
+                size += write.weight
                 if entries >= _BATCH_ENTRIES or size >= _BATCH_BYTES:
-                    self._queue = dict.fromkeys(queue) | self._queue
-                    self._waiting_since = time.monotonic()
+                    self._queue = dict(queue) | self._queue
                     break
         return writers, writes
 

@@ -68,8 +68,8 @@ class Hold(ABC):
         self.fence = lease.fence(self.counter)
         self._fences = fences_of(lease)
         self.loss: Loss | None = None
-        self.is_level = False
-        """Whether `listen` can do without reading the log, since the feed will bring all."""
+        self.needs_log = True
+        """Whether `listen` must read the log, since the feed may not bring all."""
         self.on_stored: Callable[[int], None] | None = None
         """Told the client's own number of the last input that Redis has."""
         self._home = home
@@ -108,7 +108,7 @@ class Hold(ABC):
             caught_up=self._check_ended,
             broken=self._lose_state,
         )
-        if not self.is_level:
+        if self.needs_log:
             self._reader.catch_up()
 
     def offer(self, copy: Copy) -> None:
@@ -117,10 +117,10 @@ class Hold(ABC):
             self._fences.note(self.other_counter, copy.fence)
         if self._reader is not None:
             self._reader.offer(copy)
-        self.is_level = False
+        self.needs_log = True
 
     def catch_up(self) -> None:
-        self.is_level = False
+        self.needs_log = True
         if self._reader is not None:
             self._reader.catch_up()
 

@@ -15,7 +15,8 @@ from broker.lease import Counter, new_owner
 from broker.store import Store
 from stayline import StaylineError
 
-_RECONCILE_INTERVAL = 5.0
+# It is only a backstop, so a process with thousands of sessions checks them less often.
+_RECONCILE_INTERVAL, _MOST_CHECKED_PER_SECOND = 5.0, 500
 _PAGE = 1000
 
 
@@ -106,7 +107,7 @@ class Holdings:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_RECONCILE_INTERVAL)
+            await asyncio.sleep(max(_RECONCILE_INTERVAL, len(self) / _MOST_CHECKED_PER_SECOND))
             with suppress(StaylineError):
                 await self.reconcile()
 

@@ -9,7 +9,7 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Sized
+from dataclasses import dataclass, field
 
 import anyio
 import structlog
@@ -18,45 +18,70 @@ from broker.metrics import LAGGING, LOOP_LAG
 
 _log = structlog.get_logger()
 
+DEFAULT_MAX_LAG = 0.005
+
 _TICK = 0.05
 _JUDGED, _TOO_MANY_LATE = 10, 4
+# A hiccup delays the few writes that it finds waiting. Too many calls delay a good part of all.
+_LATE_SHARE = 0.2
 # In ticks. The load of a new call shows only a moment later, so the door opens by degrees.
 _SHUT_FOR, _AJAR_FOR, _ONE_EVERY = 20, 80, 5
 # With fewer, their number is not the cause, and turning callers away would not help them.
-_FEWEST_SESSIONS = 8
+_FEWEST_CALLS = 8
+
+
+@dataclass
+class _Tick:
+    calls: set[str] = field(default_factory=set)
+    writes: int = 0
+    late_writes: int = 0
+    is_late: bool = False
 
 
 class Lag:
-    def __init__(self, limit: float | None, sessions: Sized) -> None:
+    def __init__(self, limit: float | None) -> None:
         self._limit = limit or math.inf
-        self._sessions = sessions
-        self._worst_write: float | None = None
-        self._late: deque[bool] = deque(maxlen=_JUDGED)
+        self._tick = _Tick()
+        self._ticks: deque[_Tick] = deque(maxlen=_JUDGED)
         self._since_lag = self._since_admission = _AJAR_FOR
         self._turn = asyncio.Lock()
         self._waiting = 0
         LAGGING.set_function(lambda: self.is_lagging)
 
-    def note_write(self, delay: float) -> None:
-        """Only a tick with a running call's write can be late. Opens alone hurt nobody."""
-        self._worst_write = max(delay, self._worst_write or 0)
+    def note_writes(self, calls: list[str], delay: float) -> None:
+        """One write of each of these running calls has been stored, up to so late."""
+        tick = self._tick
+        tick.calls.update(calls)
+        tick.writes += len(calls)
+        if delay > self._limit:
+            tick.late_writes += len(calls)
 
     async def watch(self) -> None:
         while True:
             due = time.monotonic() + _TICK
             await asyncio.sleep(_TICK)
             LOOP_LAG.observe(overslept := max(time.monotonic() - due, 0))
-            write, self._worst_write = self._worst_write, None
-            self._judge(0 if write is None else max(write, overslept))
+            self.end_tick(overslept)
 
-    def _judge(self, delay: float) -> None:
-        # A long delay was there through all the ticks that it took.
-        self._late.extend([True] * math.ceil(delay / _TICK) if delay > self._limit else [False])
+    def end_tick(self, overslept: float) -> None:
+        """However long it took, it is one tick, so no single pause shuts the door."""
+        tick, self._tick = self._tick, _Tick()
+        tick.is_late = overslept > self._limit or tick.late_writes > tick.writes * _LATE_SHARE
         self._since_lag += 1
         self._since_admission += 1
-        if sum(self._late) >= _TOO_MANY_LATE and len(self._sessions) >= _FEWEST_SESSIONS:
+        if self._since_lag == _AJAR_FOR:
+            self._ticks.clear()
+        # Where one batch outlasts several ticks, those in between are no sign of health.
+        if tick.writes:
+            self._ticks.append(tick)
+            self._judge()
+
+    def _judge(self) -> None:
+        if sum(one.is_late for one in self._ticks) < _TOO_MANY_LATE:
+            return
+        if (calls := len(set().union(*(one.calls for one in self._ticks)))) >= _FEWEST_CALLS:
             if not self.is_lagging:
-                _log.warning("lagging, so new sessions must wait", sessions=len(self._sessions))
+                _log.warning("lagging, so new sessions must wait", calls=calls)
             self._since_lag = 0
 
     @property

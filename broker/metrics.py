@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from broker.tallies import QuickHistogram
+from broker.quick_metrics import QuickHistogram
 
 _Labelled = TypeVar("_Labelled", Counter, Histogram)
 

@@ -59,7 +59,7 @@ class Broker:
         self.holdings = Holdings(
             store, process, "generation" if model is None else "term", self._chores.start
         )
-        self.lag = lag = Lag(max_lag, self.holdings)
+        self.lag = lag = Lag(max_lag)
         self.queue = (
             ModelQueue(store, process, model, self.holdings, lag, self._home) if model else None
         )
@@ -139,7 +139,8 @@ class Broker:
             )
             reply = await self.store.attempt(call, Route(model))
             if reply.outcome == "model_not_found" and model in self.store.known_models:
-                raise _exhausted(f"No worker of the model {model!r} is there just now")
+                message = f"No worker of the model {model!r} is there just now"
+                raise StaylineError("resource_exhausted", message, retryable=True)
             if reply.outcome != "ok" or reply.lease is None:
                 raise error_for(reply)
             return self._attach(reply.lease, 0, token, acquisition)
@@ -150,7 +151,8 @@ class Broker:
             return patience
         began = time.monotonic()
         if not await self.lag.admits_within(patience, most_waiting):
-            raise _exhausted("This gateway is behind with the calls that it has")
+            message = "This gateway is behind with the calls that it has: try another"
+            raise StaylineError("gateway_overloaded", message, retryable=True)
         return max(patience - (time.monotonic() - began), min(patience, _LEAST_QUEUE_TIMEOUT))
 
     async def _place(self, tenant: str, quota: Quota) -> tuple[int, int | None]:
@@ -207,13 +209,9 @@ class Broker:
     def _attach(self, lease: Lease, cursor: int, token: str, how: Acquisition) -> Attachment:
         attachment = Attachment(self._home(lease.id), lease, cursor, token)
         has_news = how.missed_news or cursor != lease.events_head or lease.state == "ended"
-        attachment.is_level = not has_news
+        attachment.needs_log = has_news
         self.holdings.add(attachment)
         return attachment
-
-
-def _exhausted(message: str) -> StaylineError:
-    return StaylineError("resource_exhausted", message, retryable=True)
 
 
 def _resume_conflict(expected_generation: int | None) -> StaylineError:

@@ -26,7 +26,8 @@ groups:
           summary: "{{ $labels.model }} uses {{ $value | humanizePercentage }} of its slots"
       - alert: StaylineCallsRefused
         expr: |
-          sum(rate(stayline_gateway_opens_total{outcome=~"resource_exhausted|redis_unavailable"}[5m]))
+          sum(rate(stayline_gateway_opens_total{
+            outcome=~"resource_exhausted|gateway_overloaded|redis_unavailable"}[5m]))
             / sum(rate(stayline_gateway_opens_total[5m])) > 0.02
         for: 2m
         labels: {severity: page}

@@ -26,6 +26,8 @@ _LAST_EVENTS_TIMEOUT = 5.0
 _CLOSE_TIMEOUT = 1.0
 _LEAVE_TIMEOUT = 3.0
 _HANG_UP_POLL = 0.25
+# Sockets are pinged in bunches, since waking for each would cost more than its ping.
+_PING_BEATS = 100
 # No code at all, a normal close, and a browser's tab closing.
 _HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
 
@@ -115,7 +117,10 @@ class Connection:
             self._hung_up = self._speaks_ga and code in _HANG_UP_CODES and not self.sent_away
 
     def _ping_later(self) -> None:
-        self._ping_timer = self._loop.call_later(self._settings.ping_interval, self._ping)
+        interval = self._settings.ping_interval
+        beat = interval / _PING_BEATS
+        due = round((self._loop.time() + interval) / beat) * beat
+        self._ping_timer = self._loop.call_at(due, self._ping)
 
     def _ping(self) -> None:
         self._receipts.on_ping_due()
@@ -197,7 +202,7 @@ class Connection:
 
 def _never_opened(loss: Loss, model: str) -> StaylineError:
     if loss.reason == "resource_exhausted":
-        message = f"No worker of the model {model!r} was there with a free slot in time"
+        message = f"Every worker of the model {model!r} was full, lagging or away for too long"
         error = StaylineError(loss.reason, message, retryable=True)
     else:
         message = f"The session ended before it began: {loss.reason}"

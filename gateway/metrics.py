@@ -3,7 +3,7 @@
 from prometheus_client import Counter, Gauge
 
 from broker.metrics import from_zero
-from broker.tallies import QuickCounter
+from broker.quick_metrics import QuickCounter
 
 SOCKETS = Gauge("stayline_gateway_sockets", "Sockets attached to a session")
 OPENS = from_zero(

@@ -16,7 +16,7 @@ Greeting = events.SessionCreated | events.SessionResumed
 _SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 # Refusals that say something about one gateway rather than about the session.
-TRY_ANOTHER = ("redis_unavailable", "gateway_draining", "resume_raced")
+TRY_ANOTHER = ("redis_unavailable", "gateway_draining", "gateway_overloaded", "resume_raced")
 _REFUSALS = {
     401: ("invalid_api_key", "The gateway did not accept the API key, or needs one"),
     403: ("forbidden", "The gateway does not serve this host name or origin"),

@@ -16,6 +16,7 @@ import uvloop
 from msgspec import Struct
 
 from broker import Broker, Store, open_store
+from broker.lag import DEFAULT_MAX_LAG
 from broker.layout import MOST_SHARDS
 from stayline import StaylineError
 from stayline_cli.admin.port import Admin, Service
@@ -78,7 +79,7 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
         flag(
             "--max-lag",
             type=Seconds(or_never=True),
-            default=0.005,
+            default=DEFAULT_MAX_LAG,
             help="While its calls keep running this late, it admits no new ones. Or never.",
         ),
         flag(

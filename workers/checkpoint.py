@@ -8,11 +8,9 @@ from stayline import Settings
 from workers.dialogue.ledger import Ledger, Part
 from workers.dialogue.state import Entry, Position, Snapshot, State, Turn
 
-_encode = msgspec.json.Encoder().encode
-
 
 def encode(value: object) -> str:
-    return _encode(value).decode()
+    return msgspec.json.encode(value).decode()
 
 
 class Differ:

@@ -49,8 +49,8 @@ class Inbox:
             return
         waiter = self._changed.waiter
         if waiter and len(entries) == 1 and not self._commands and len(entries[0]) < LARGE_COMMAND:
-            command = read_command(first, entries[0], self._dialect)
             try:
+                command = read_command(first, entries[0], self._dialect)
                 if self.on_lone(command):
                     return
             except Exception as error:

@@ -24,12 +24,10 @@ _CHECKPOINT_BYTES = 256 * 1024
 # A snapshot costs far more than replaying an append does.
 _CHECKPOINTS_PER_SNAPSHOT = 4
 
-_as_json = msgspec.json.Encoder().encode
-
 _SESSION_ENDED = Ending("incomplete", "session_ended")
 
 
-def _first_interval() -> int:
+def _staggered_interval() -> int:
     """Calls that begin or move together would otherwise checkpoint on the same frame for ever."""
     return random.randint(1, _CHECKPOINT_COMMANDS)
 
@@ -40,7 +38,7 @@ class Recorder:
         self._differ = Differ(stored)
         self._checkpoint_due = False
         self._commands = self._bytes = self._runs = 0
-        self._interval = _first_interval()
+        self._interval = _staggered_interval()
         kind = Ga if tenure.lease.dialect == "ga" else Duplex
         self.dialect = kind(tenure.session_id, tenure.lease.model, capabilities, self._emit)
         state = stored or State(settings=self.dialect.initial_settings())
@@ -57,7 +55,7 @@ class Recorder:
         if not due and self._commands < self._interval:
             return False
         self._commands = self._bytes = 0
-        self._interval = _first_interval() if due else _CHECKPOINT_COMMANDS
+        self._interval = _staggered_interval() if due else _CHECKPOINT_COMMANDS
         self._runs = 0 if due else (self._runs + 1) % _CHECKPOINTS_PER_SNAPSHOT
         self.checkpoint_soon()
         return self._runs == 0
@@ -69,7 +67,7 @@ class Recorder:
     def _emit(self, event: events.ServerEvent) -> None:
         event.server_event_seq = number = self._tenure.next_number
         event.event_id = f"evt_{number}"
-        self._tenure.emit(_as_json(event))
+        self._tenure.emit(msgspec.json.encode(event))
         # Whatever a client is told must be recoverable. For audio, the position is enough.
         if not isinstance(event, events.AudioDelta):
             self._checkpoint_due = True
@@ -81,7 +79,7 @@ class Recorder:
         checkpoint = self._checkpoint() if self._checkpoint_due else None
         state = self.dialogue.state
         state.position.heard_seconds = state.turn.heard_seconds + state.turn.item_seconds
-        return Standing(self.dialogue.applied, _as_json(state.position), checkpoint)
+        return Standing(self.dialogue.applied, msgspec.json.encode(state.position), checkpoint)
 
     def _checkpoint(self) -> Checkpoint:
         self._checkpoint_due = False

@@ -1,8 +1,8 @@
 """python-socketio with its Redis manager: a gateway, and a worker that emits from outside.
 
-It has all that its manual offers for speed: uvloop, hiredis, WebSocket alone, no compression,
-a fast JSON module, and handlers that run in order with no task of their own. It has no fence, no
-log and no resume.
+It is set up for speed: uvloop, hiredis, WebSocket alone, no compression, a fast JSON module, and
+handlers that run in order with no task of their own. Its frames are base64 in JSON, as Stayline's
+are. It has no fence, no log and no resume.
 """
 
 import sys

@@ -6,7 +6,7 @@ import json
 import time
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -27,9 +27,9 @@ _OWN_DELAY_MS = 5
 @click.command()
 @gateway_flags
 @flag("--model", default="echo", help="It must send each frame back, as `echo` does.")
-@flag("--calls", type=COUNT, default=50)
+@flag("--calls", type=COUNT, default=50, help="They take the gateways in turn.")
 @flag("--seconds", type=Seconds(least=0.1), default=10, help="How long to measure once all are in.")
-@flag("--opens-per-second", type=COUNT, default=100)
+@flag("--opens-per-second", type=COUNT, default=100, help="How fast the calls arrive.")
 @flag(
     "--ack-every",
     type=click.IntRange(0),
@@ -52,7 +52,8 @@ async def bench(
 ) -> int:
     """Hold calls that each send 20 ms frames, and time each from when it was due.
 
-    It fails if a call is refused or ends, or if a frame is lost or differs.
+    It fails if a call is refused or ends, or if a frame is lost or differs. Ctrl-C while it
+    measures ends that early, with a report.
     """
     if out is not None:
         check_writable(out)
@@ -88,10 +89,7 @@ async def _measure(crowd: Crowd, seconds: float, progress: ProgressLine) -> dict
     gc.freeze()
     await asyncio.sleep(_WARM_UP)
     crowd.count_afresh()
-    end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0:
-        progress.update("Measuring", f"{left:.0f} s to go; {len(crowd.round_trips)} round trips")
-        await asyncio.sleep(min(left, _PROGRESS_INTERVAL))
+    seconds = await _watch(crowd, seconds, progress)
     progress.update("Waiting for the last frames")
     lost, callers = await crowd.fall_silent(_LAST_FRAMES), crowd.callers
     refused, failed = _causes(crowd.refused), _causes(callers)
@@ -99,7 +97,7 @@ async def _measure(crowd: Crowd, seconds: float, progress: ProgressLine) -> dict
         "ok": not (lost or refused or failed),
         "seconds": seconds,
         "frame_ms": FRAME_SECONDS * 1000,
-        "calls": len(callers),
+        "calls": sum(caller.failure is None for caller in callers),
         "refused": refused,
         "failed": failed,
         "resumes": sum(one.resumes for one in callers if isinstance(one, RealtimeCaller)),
@@ -111,6 +109,20 @@ async def _measure(crowd: Crowd, seconds: float, progress: ProgressLine) -> dict
     }
 
 
+async def _watch(crowd: Crowd, seconds: float, progress: ProgressLine) -> float:
+    """Returns for how long, which is less if it was interrupted."""
+    began = time.monotonic()
+    try:
+        while (left := began + seconds - time.monotonic()) > 0:
+            trips = len(crowd.round_trips)
+            progress.update("Measuring", f"{left:.0f} s to go; {trips} round trips")
+            await asyncio.sleep(min(left, _PROGRESS_INTERVAL))
+    except asyncio.CancelledError:
+        cast(asyncio.Task[int], asyncio.current_task()).uncancel()
+        return round(time.monotonic() - began, 1)
+    return seconds
+
+
 def _causes(callers: list[Caller]) -> dict[str, int]:
     return Counter(caller.failure.code for caller in callers if caller.failure)
 
@@ -120,10 +132,10 @@ def _describe(report: dict[str, Any]) -> None:
         return ", ".join(f"{key} {value}" for key, value in report[name].items())
 
     say(f"Calls            {report['calls']} held, with {report['resumes']} resume(s)")
-    for name in ("refused", "failed"):
+    for name, label in (("refused", "Never opened"), ("failed", "Ended early")):
         if report[name]:
-            say(f"{name.capitalize():16} {listed(name)}")
-    say(f"Frames           {report['frames']} sent, {report['lost']} lost")
+            say(f"{label:16} {listed(name)}")
+    say(f"Frames           {report['frames']} sent in all, {report['lost']} lost")
     say(
         f"Round trip, ms   {listed('round_trip_ms') or 'No frame came back: is the model an echo?'}"
     )

@@ -10,7 +10,13 @@ const ACK_EVERY = 32;
 const TICK_MS = 250;
 const KEEPALIVE_MS = 30_000;
 // Refusals that say something about one gateway, and not about the session.
-const TRY_ANOTHER = ["connection_failed", "redis_unavailable", "gateway_draining", "resume_raced"];
+const TRY_ANOTHER = [
+  "connection_failed",
+  "redis_unavailable",
+  "gateway_draining",
+  "gateway_overloaded",
+  "resume_raced",
+];
 // A page cannot send pings. A gateway answers a repeat at once, even while Redis is away.
 const PROBE = JSON.stringify({ type: "session.update", session: {}, client_event_seq: 1 });
 const OWN_EVENTS = ["session.resume", "session.heartbeat", "session.event_ack"];

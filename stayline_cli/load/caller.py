@@ -17,6 +17,8 @@ FRAME_BYTES = FORMAT.byte_count(FRAME_SECONDS)
 
 # So many that a frame which is lost, repeated or another call's is not the one expected.
 _DIFFERENT_FRAMES = 4099
+# Longer than between a gateway's own pings, so that an idle caller adds none.
+_QUIET_LINK, _PONG_PATIENCE = 8, 2
 
 
 @cache
@@ -75,6 +77,17 @@ class Caller(picows.WSListener):
         self._heard_at = now
         self.heard += 1
 
+    def stop_waiting(self) -> None:
+        """What has not come back is at least as late as it is now."""
+        now = time.monotonic()
+        for number in range(self.heard, self.spoken):
+            self.round_trips.add(now - self.first_due - number * FRAME_SECONDS)
+        self.longest_silence = max(self.longest_silence, now - (self._heard_at or self.first_due))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.heard < self.spoken and self.failure is None
+
     def fail(self, code: str, message: str, *, retryable: bool = False) -> None:
         if self.failure is None:
             self.failure = StaylineError(code, message, retryable=retryable)
@@ -91,7 +104,14 @@ class Caller(picows.WSListener):
 
     async def use_socket(self, url: str, headers: dict[str, str] | None = None) -> None:
         socket, _ = await picows.ws_connect(
-            lambda: self, url, extra_headers=headers, use_aiofastnet=False, max_redirects=0
+            lambda: self,
+            url,
+            extra_headers=headers,
+            use_aiofastnet=False,
+            max_redirects=0,
+            enable_auto_ping=True,
+            auto_ping_idle_timeout=_QUIET_LINK,
+            auto_ping_reply_timeout=_PONG_PATIENCE,
         )
         try:
             await socket.wait_disconnected()

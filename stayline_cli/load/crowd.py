@@ -80,12 +80,16 @@ class Crowd:
         if self._timer is not None:
             self._timer.cancel()
         with anyio.move_on_after(patience):
-            while any(one.heard < one.spoken and not one.failure for one in self.callers):
+            while any(caller.is_waiting for caller in self.callers):
                 await asyncio.sleep(FRAME_SECONDS)
+        for caller in self.callers:
+            if caller.is_waiting:
+                caller.stop_waiting()
         return sum(caller.spoken - caller.heard for caller in self.callers)
 
     async def _leave(self) -> None:
-        await self.fall_silent(0)
+        if self._timer is not None:
+            self._timer.cancel()
         for caller in self.callers:
             caller.hang_up()
         with suppress(ValueError):

@@ -55,7 +55,7 @@ class RealtimeCaller(Caller):
     def __init__(self, number: int, manner: Manner, *, first_url: int = 0) -> None:
         super().__init__(number)
         self.resumes = 0
-        self._urls = [str(realtime_url(url, manner.model)) for url in manner.urls]
+        self._urls = [realtime_url(url, manner.model) for url in manner.urls]
         self._turn = first_url
         self._headers = {"Authorization": f"Bearer {manner.api_key}"} if manner.api_key else None
         self._ack_every = manner.ack_every
@@ -66,9 +66,9 @@ class RealtimeCaller(Caller):
 
     async def run(self) -> None:
         while self.failure is None and not self._leaving:
-            cause = "The gateway closed the connection"
+            url, cause = self._urls[self._turn % len(self._urls)], "The connection was lost"
             try:
-                await self.use_socket(self._urls[self._turn % len(self._urls)], self._headers)
+                await self.use_socket(str(url), self._headers)
             except (OSError, picows.WSError) as error:
                 cause = str(error) or type(error).__name__
             if self._leaving:
@@ -78,7 +78,7 @@ class RealtimeCaller(Caller):
             self._turn, self._lost_at = self._turn + 1, self._lost_at or time.monotonic()
             resumes = self._token and self._ack_every
             if not resumes or time.monotonic() - self._lost_at > _RESUME_PATIENCE:
-                self.fail("connection_failed", cause, retryable=True)
+                self.fail("connection_failed", f"{url.origin()}: {cause}", retryable=True)
 
     def send_frame(self, number: int) -> None:
         frame = self.frame(number)

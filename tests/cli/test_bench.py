@@ -3,8 +3,13 @@
 import asyncio
 import json
 import signal
+from functools import partial
 
 from stayline import Audio
+from stayline_cli.load.crowd import gathering
+from stayline_cli.load.realtime import Manner, RealtimeCaller
+from stayline_cli.load.tally import Tally
+from stayline_cli.local.stack import STAYLINE
 from tests.support.command import metric, stayline
 from tests.support.waiting import outlast, until
 from workers.adapters.echo import Echo
@@ -15,9 +20,9 @@ async def bench(url, *flags, seconds=1):
     return result.status, json.loads(result.out)
 
 
-async def streaming(node):
+async def streaming(node, frames=250):
     async def has_frames():
-        return await metric(node, "stayline_gateway_events_sent_total") > 250
+        return await metric(node, "stayline_gateway_events_sent_total") > frames
 
     await until(has_frames)
 
@@ -29,7 +34,7 @@ async def test_it_holds_calls_and_writes_its_report(site, tmp_path):
     )
     report = json.loads(out.read_text())
     assert (result.status, report["ok"], report["calls"], report["lost"]) == (0, True, 3, 0)
-    assert f"{report['frames']} sent, 0 lost" in result.out
+    assert f"{report['frames']} sent in all, 0 lost" in result.out
     assert 0 < report["round_trip_ms"]["p50"] <= report["round_trip_ms"]["max"]
     await until(lambda: no_sessions(site.store))
 
@@ -49,6 +54,7 @@ async def test_one_wrong_byte_fails_it(site):
 
     status, report = await bench(await site.serving(Careless()), "--model=test", "--calls=2")
     assert (status, report["ok"], report["failed"]) == (1, False, {"wrong_audio": 2})
+    assert report["calls"] == 0
 
 
 async def test_refusals_are_counted_and_a_wrong_model_is_one_error(site):
@@ -69,3 +75,51 @@ async def test_a_stall_counts_against_the_frames_that_were_due_and_calls_resume(
     status, report = await running
     assert (status, report["resumes"], report["lost"]) == (0, 2, 0)
     assert report["round_trip_ms"]["max"] > 950
+
+
+async def test_its_own_pause_counts_too_and_an_interrupt_still_reports(stack, store):
+    gateway, _ = await asyncio.gather(stack.gateway(), stack.worker("echo"))
+    command = [*STAYLINE, "bench", "--url", gateway.url, "--calls=2", "--seconds=600", "--json"]
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+    try:
+        await process.stderr.readuntil(b"Measuring")
+        process.send_signal(signal.SIGSTOP)
+        await outlast(store, 1)
+        process.send_signal(signal.SIGCONT)
+        sent = await metric(gateway, "stayline_gateway_events_sent_total")
+        await streaming(gateway, sent + 100)
+        process.terminate()
+        report = json.loads((await process.communicate())[0])
+    finally:
+        if process.returncode is None:
+            process.kill()
+    assert (process.returncode, report["lost"]) == (0, 0)
+    assert 1 <= report["seconds"] < 600
+    assert report["round_trip_ms"]["max"] >= report["own_delay_ms"]["max"] - 50 > 850
+
+
+async def test_a_stall_that_never_ends_is_in_the_figures(site):
+    class Stuck(Echo):
+        async def respond(self, context):
+            async for audio in super().respond(context):
+                yield audio
+                await asyncio.Event().wait()
+
+    manner = Manner(urls=[await site.serving(Stuck())], model="test")
+    async with gathering(partial(RealtimeCaller, manner=manner)) as crowd:
+        await crowd.admit(1, per_second=1)
+        [caller] = crowd.callers
+        await until(lambda: caller.heard and caller.spoken > 10)
+        assert await crowd.fall_silent(0.5) == caller.spoken - 1
+    assert len(crowd.round_trips) == caller.spoken
+    assert crowd.round_trips.percentile(0.5) >= 490
+    assert caller.longest_silence >= 0.49
+
+
+def test_percentiles_round_up():
+    tally = Tally()
+    for milliseconds in range(100):
+        tally.add(milliseconds / 1000 + 0.000_995)
+    assert tally.summary() == {"p50": 50, "p90": 90, "p99": 99, "p99.9": 100, "max": 100}
+    assert Tally().summary() == {}

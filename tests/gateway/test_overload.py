@@ -4,7 +4,9 @@ import asyncio
 import time
 from contextlib import asynccontextmanager
 
+import stayline
 from tests.support.callers import all_hear_more, calling
+from tests.support.proxy import proxied
 from tests.support.waiting import lease_where, outlast, until
 from workers.adapters.echo import Echo
 
@@ -36,8 +38,10 @@ async def test_a_gateway_refuses_opens_but_not_resumes_until_it_has_caught_up(si
         async with overloaded():
             await until(lambda: gateway.broker.lag.is_lagging)
             error = await (await site.ask(gateway.url, "echo")).error()
-            assert (error["code"], error["retryable"]) == ("resource_exhausted", True)
-            assert "behind" in error["message"]
+            assert (error["code"], error["retryable"]) == ("gateway_overloaded", True)
+            other = await site.gateway()
+            async with stayline.connect([gateway.url, other.url], model="echo"):
+                assert len(other.broker.holdings) == 1
             await (await site.resume(gateway.url, wire)).until("session.resumed")
         await until(lambda: not gateway.broker.lag.is_lagging)
         await site.open(gateway.url, "echo")
@@ -73,11 +77,25 @@ async def test_a_worker_leaves_new_sessions_to_others_but_takes_calls_over(site)
                 await lease_where(site.store, wire.session_id, worker=behind.broker.process)
 
 
-async def test_a_few_calls_never_count_as_too_many(site):
-    await site.worker(Echo(), model="echo", max_lag=MAX_LAG)
+async def test_a_few_calls_never_count_as_too_many_even_beside_idle_ones(site):
+    await site.worker(Echo(), model="echo", slots=100, max_lag=MAX_LAG)
     url = (await site.gateway(max_lag=MAX_LAG)).url
+    for _ in range(8):
+        await site.open(url, "echo")
     async with calling([url], 2) as callers:
         await all_hear_more(callers, 20)
         async with overloaded():
             await all_hear_more(callers, 50)
             await site.open(url, "echo")
+
+
+async def test_a_distant_redis_is_no_lag_but_one_that_slows_down_is(site, redis):
+    await site.worker(Echo(), model="echo", slots=100)
+    async with proxied(redis.url) as link:
+        link.delay = lambda: MAX_LAG * 0.6
+        gateway = await site.gateway(link.url, max_lag=MAX_LAG)
+        async with calling([gateway.url], 8) as callers:
+            await all_hear_more(callers, 150)
+            assert not gateway.broker.lag.is_lagging
+            link.delay = lambda: MAX_LAG * 2
+            await until(lambda: gateway.broker.lag.is_lagging)

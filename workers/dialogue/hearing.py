@@ -119,8 +119,7 @@ class Hearing:
         if not self._live:
             return None
         self._taken, input, size = self._live.popleft()
-        self._live_bytes -= size
-        self.live_is_full = self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
+        self._count_live(-size)
         return input if type(input) is Audio else self.up_to_date(input)
 
     def up_to_date(self, input: Audio | Item) -> Audio | Item:
@@ -174,8 +173,11 @@ class Hearing:
             self.untold.append(input)
         if self._proactive and part.number > self._position.consumed:
             self._live.append((number, input, size))
-            self._live_bytes += size
-            self.live_is_full = self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
+            self._count_live(size)
+
+    def _count_live(self, change: int) -> None:
+        self._live_bytes += change
+        self.live_is_full = self._live_bytes >= _LIVE_BYTES or len(self._live) >= _LIVE_PARTS
 
 
 def _weight(frame: Audio) -> int:
