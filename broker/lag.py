@@ -23,7 +23,7 @@ DEFAULT_MAX_LAG = 0.005
 _TICK = 0.05
 _JUDGED, _TOO_MANY_LATE = 10, 4
 # A hiccup delays the few writes that it finds waiting. Too many calls delay a good part of all.
-_LATE_SHARE = 0.2
+_LATE_SHARE = 0.1
 # In ticks. The load of a new call shows only a moment later, so the door opens by degrees.
 _SHUT_FOR, _AJAR_FOR, _ONE_EVERY = 20, 80, 5
 # With fewer, their number is not the cause, and turning callers away would not help them.
