@@ -23,6 +23,12 @@ def anyio_backend():
     return "asyncio", {"use_uvloop": True}
 
 
+@pytest.fixture(autouse=True)
+def admitting_at_any_speed(monkeypatch):
+    """Tests share their cores, and whether a call is admitted must not depend on the others."""
+    monkeypatch.setenv("STAYLINE_MAX_LAG", "never")
+
+
 @pytest.fixture
 async def redis():
     """A Redis for this test alone. The test fails if it leaves a session's key without expiry."""

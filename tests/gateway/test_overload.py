@@ -1,11 +1,13 @@
 """A process that is behind with its calls takes no new ones, and still keeps those that it has."""
 
 import asyncio
+import signal
 import time
 from contextlib import asynccontextmanager
 
 import stayline
 from tests.support.callers import all_hear_more, calling
+from tests.support.command import metric
 from tests.support.proxy import proxied
 from tests.support.waiting import lease_where, outlast, until
 from workers.adapters.echo import Echo
@@ -99,3 +101,18 @@ async def test_a_distant_redis_is_no_lag_but_one_that_slows_down_is(site, redis)
             assert not gateway.broker.lag.is_lagging
             link.delay = lambda: MAX_LAG * 2
             await until(lambda: gateway.broker.lag.is_lagging)
+
+
+async def test_a_starved_process_lags_by_default(stack, store, monkeypatch):
+    await stack.worker("echo")
+    monkeypatch.delenv("STAYLINE_MAX_LAG")
+    gateway = await stack.gateway("--queue-timeout=60")
+
+    async def lags_once_starved():
+        gateway.process.signal(signal.SIGSTOP)
+        await outlast(store, 0.1)
+        gateway.process.signal(signal.SIGCONT)
+        return await metric(gateway, "stayline_lagging")
+
+    async with calling([gateway.url], 8):
+        await until(lags_once_starved)

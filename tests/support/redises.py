@@ -105,6 +105,12 @@ class Redises:
         primary, replica = await asyncio.gather(self.server(*settings), self.server(*settings))
         await replica.call("REPLICAOF", "127.0.0.1", primary.port)
         await replica.until_in_step_with(primary)
+
+        # A replica can have loaded the data a moment before its primary counts it.
+        async def is_counted():
+            return "state=online" in await primary.call("INFO", "replication")
+
+        await until(is_counted)
         return primary, replica
 
     async def sentinel(self, primary, *settings, quorum=1):
