@@ -69,7 +69,8 @@ class Lag:
         tick.is_late = overslept > self._limit or tick.late_writes > tick.writes * _LATE_SHARE
         self._since_lag += 1
         self._since_admission += 1
-        if self._since_lag == _AJAR_FOR:
+        if self._since_lag == _SHUT_FOR:
+            # Or the first call to come in would be blamed for a rush that is over.
             self._ticks.clear()
         # Where one batch outlasts several ticks, those in between are no sign of health.
         if tick.writes:

@@ -4,7 +4,7 @@ import pytest
 
 from broker import open_store
 from stayline_cli.local.redis import own_redis
-from stayline_cli.local.stack import local_stack
+from tests.support.fleets import patient_stack
 from tests.support.keys import check_ga_events, check_nothing_is_stranded
 from tests.support.proxy import proxied
 from tests.support.sdk_types import validators
@@ -21,12 +21,6 @@ def warmed_up():
 @pytest.fixture(autouse=True)
 def anyio_backend():
     return "asyncio", {"use_uvloop": True}
-
-
-@pytest.fixture(autouse=True)
-def admitting_at_any_speed(monkeypatch):
-    """Tests share their cores, and whether a call is admitted must not depend on the others."""
-    monkeypatch.setenv("STAYLINE_MAX_LAG", "never")
 
 
 @pytest.fixture
@@ -55,7 +49,7 @@ async def site(redis, store):
 @pytest.fixture
 async def stack(redis):
     """Gateways and workers as processes, which a test can signal."""
-    async with local_stack(redis.url) as stack:
+    async with patient_stack(redis.url) as stack:
         yield stack
         logs = [f"{child.name}: {line}" for child in stack.children for line in child.lines]
         print(*logs[-300:], sep="\n")

@@ -33,6 +33,8 @@ class LocalStack:
     def __init__(self, redis: str, prefix: str, on_line: OnLine | None) -> None:
         self.redis = redis
         self.prefix = prefix
+        # In the environment, a password does not show in the list of processes.
+        self.environment = {"STAYLINE_REDIS": redis}
         self.children: list[Child] = []
         self.nodes: dict[str, Node] = {}
         self._on_line = on_line
@@ -55,8 +57,7 @@ class LocalStack:
         name = f"{role}-{self._started[role]}"
         command = [*under, *STAYLINE, role, f"--name={name}", f"--prefix={self.prefix}"]
         command += ["--admin-port=0", "--log-format=json", *flags]
-        # In the environment, a password does not show in the list of processes.
-        child = await Child.start(name, command, {"STAYLINE_REDIS": self.redis}, self._on_line)
+        child = await Child.start(name, command, self.environment, self._on_line)
         self.children.append(child)
         started = json.loads(await child.line_with('"event": "started"'))
         self.nodes[name] = Node(child, f"http://{started['admin']}", started.get("url", ""))

@@ -48,3 +48,14 @@ def test_the_door_opens_by_degrees():
             admitted += lag.admits_one()
         admitted_by_second.append(admitted)
     assert admitted_by_second == [0, 3, 4, 4, 16, 20]
+
+
+def test_a_rush_that_is_over_does_not_shut_the_door_again():
+    lag = Lag(DEFAULT_MAX_LAG)
+    for _ in range(10):
+        tick(lag, late=20)
+    while not lag.admits_one():
+        tick(lag, calls=[])
+    for _ in range(5):
+        tick(lag, calls=CALLS[:1])
+    assert lag.admits_one()

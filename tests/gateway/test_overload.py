@@ -103,9 +103,9 @@ async def test_a_distant_redis_is_no_lag_but_one_that_slows_down_is(site, redis)
             await until(lambda: gateway.broker.lag.is_lagging)
 
 
-async def test_a_starved_process_lags_by_default(stack, store, monkeypatch):
+async def test_a_starved_process_lags_by_default(stack, store):
     await stack.worker("echo")
-    monkeypatch.delenv("STAYLINE_MAX_LAG")
+    del stack.environment["STAYLINE_MAX_LAG"]
     gateway = await stack.gateway("--queue-timeout=60")
 
     async def lags_once_starved():

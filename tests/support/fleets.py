@@ -25,8 +25,16 @@ class Fleet:
 
 
 @asynccontextmanager
-async def echo_fleet(url):
+async def patient_stack(url):
+    """Tests share their cores, and whether a call is admitted must not depend on the others."""
     async with local_stack(url) as stack:
+        stack.environment["STAYLINE_MAX_LAG"] = "never"
+        yield stack
+
+
+@asynccontextmanager
+async def echo_fleet(url):
+    async with patient_stack(url) as stack:
         workers = (stack.worker("echo", "--slots=60") for _ in range(2))
         try:
             yield Fleet(stack, await asyncio.gather(stack.gateway(), stack.gateway(), *workers))

@@ -12,10 +12,10 @@ import pytest
 from stayline import connect
 from stayline_cli.local.child import Child
 from stayline_cli.local.redis import free_port
-from stayline_cli.local.stack import local_stack
 from tests.support.callers import ParrotCaller, all_hear_more, calling
 from tests.support.calls import ask
 from tests.support.command import metric, run, until_admin
+from tests.support.fleets import patient_stack
 from tests.support.keys import check_nothing_is_stranded
 
 
@@ -94,7 +94,7 @@ async def test_a_gateway_on_another_host_is_cut_off(tmp_path):
         namespace(subnets[0]) as cut_off,
         namespace(subnets[1]) as other,
         redis_on([f"{subnet}.1" for subnet in subnets], port, tmp_path) as redis,
-        local_stack(redis) as stack,
+        patient_stack(redis) as stack,
     ):
         await stack.worker("echo", "--slots=50")
         first, second = [
