@@ -1,7 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
-# More than two cores' worth, since many tests wait for real time to pass.
-PYTEST := $(BIN)/pytest -n 3 --dist worksteal
+# No more at once than a small machine has cores, since one test of fifty calls can fill a core.
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo voice test test-all lint bench chaos redis
 

@@ -59,7 +59,10 @@ async def test_a_resume_brings_no_new_burst(site):
 async def test_tiny_frames_fill_the_buffer_as_larger_ones_would(site):
     # It answers no ping while it sends.
     wire = await site.open(await site.serving(Parrot(), max_event_rate=10**6, ping_interval=600))
-    await wire.stream(bytes(2 * 65_537), 2)
+    for _ in range(16):
+        await wire.stream(bytes(2 * 4096), 2)
+        await wire.settle()
+    await wire.append(bytes(2))
     assert (await wire.error())["code"] == "input_audio_buffer_full"
 
 

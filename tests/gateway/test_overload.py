@@ -6,7 +6,7 @@ import time
 from contextlib import asynccontextmanager
 
 import stayline
-from tests.support.callers import all_hear_more, calling
+from tests.support.callers import Light, all_hear_more, calling
 from tests.support.command import metric
 from tests.support.proxy import proxied
 from tests.support.waiting import lease_where, outlast, until
@@ -35,7 +35,7 @@ async def test_a_gateway_refuses_opens_but_not_resumes_until_it_has_caught_up(si
     await site.worker(Echo(), model="echo", slots=100)
     gateway = await site.gateway(max_lag=MAX_LAG, queue=1)
     wire = await site.open(gateway.url, "echo")
-    async with calling([gateway.url], 8) as callers:
+    async with calling([gateway.url], 8, Light) as callers:
         await all_hear_more(callers, 20)
         async with overloaded():
             await until(lambda: gateway.broker.lag.is_lagging)
@@ -52,7 +52,7 @@ async def test_a_gateway_refuses_opens_but_not_resumes_until_it_has_caught_up(si
 async def test_an_open_waits_out_a_short_lag(site):
     await site.worker(Echo(), model="echo", slots=100)
     gateway = await site.gateway(max_lag=MAX_LAG, queue=30)
-    async with calling([gateway.url], 8) as callers:
+    async with calling([gateway.url], 8, Light) as callers:
         await all_hear_more(callers, 20)
         async with overloaded():
             await until(lambda: gateway.broker.lag.is_lagging)
@@ -65,7 +65,7 @@ async def test_an_open_waits_out_a_short_lag(site):
 async def test_a_worker_leaves_new_sessions_to_others_but_takes_calls_over(site):
     behind = await site.worker(Echo(), model="echo", slots=100, max_lag=MAX_LAG)
     url = (await site.gateway(queue=2)).url
-    async with calling([url], 8) as callers:
+    async with calling([url], 8, Light) as callers:
         await all_hear_more(callers, 20)
         async with overloaded():
             await until(lambda: behind.broker.lag.is_lagging)
@@ -84,7 +84,7 @@ async def test_a_few_calls_never_count_as_too_many_even_beside_idle_ones(site):
     url = (await site.gateway(max_lag=MAX_LAG)).url
     for _ in range(8):
         await site.open(url, "echo")
-    async with calling([url], 2) as callers:
+    async with calling([url], 2, Light) as callers:
         await all_hear_more(callers, 20)
         async with overloaded():
             await all_hear_more(callers, 50)
@@ -96,8 +96,8 @@ async def test_a_distant_redis_is_no_lag_but_one_that_slows_down_is(site, redis)
     async with proxied(redis.url) as link:
         link.delay = lambda: MAX_LAG * 0.6
         gateway = await site.gateway(link.url, max_lag=MAX_LAG)
-        async with calling([gateway.url], 8) as callers:
-            await all_hear_more(callers, 150)
+        async with calling([gateway.url], 8, Light) as callers:
+            await all_hear_more(callers, 50)
             assert not gateway.broker.lag.is_lagging
             link.delay = lambda: MAX_LAG * 2
             await until(lambda: gateway.broker.lag.is_lagging)

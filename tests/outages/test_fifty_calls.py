@@ -3,18 +3,12 @@
 import signal
 
 from broker import open_store
-from tests.support.callers import FORMAT, Caller, all_hear_more, calling
+from tests.support.callers import FORMAT, Light, all_hear_more, calling
 from tests.support.fleets import echo_fleet
 from tests.support.waiting import outlast, until
 
-A_SECOND = 10
+A_SECOND = round(1 / Light.frame_seconds)
 UNREADY = (503, "redis_unavailable")
-
-
-class Light(Caller):
-    """A backlog of 20 ms frames can outgrow two cores that other tests are using too."""
-
-    frame_seconds = 1 / A_SECOND
 
 
 async def rewrites(fleet):

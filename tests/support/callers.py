@@ -59,6 +59,12 @@ class Caller:
             raise AssertionError(f"Sent {len(self.sent)} bytes, got {len(self.received)}: {event}")
 
 
+class Light(Caller):
+    """For tests that 20 ms frames would overload, on cores that other tests are using too."""
+
+    frame_seconds = 0.1
+
+
 class ParrotCaller(Caller):
     """Says one long turn to `parrot` at once, and hears it back in real time."""
 

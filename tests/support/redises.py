@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
-from redis import exceptions
+from redis import Redis, exceptions
 from redis.asyncio import Connection
 
 from stayline import StaylineError
@@ -188,11 +188,17 @@ class Cluster:
         await source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target.id)
         if meanwhile is not None:
             await meanwhile()
-        while keys := await source.call("CLUSTER", "GETKEYSINSLOT", slot, 10):
-            await source.call("MIGRATE", "127.0.0.1", target.port, "", 0, 10_000, "KEYS", *keys)
+        # The slot's calls stall until it is over, so it must not wait its turn behind callers.
+        await asyncio.to_thread(self._finish_move, slot, source, target)
+
+    def _finish_move(self, slot, source, target):
+        with Redis(port=source.port, protocol=2, retry=None) as client:
+            while keys := client.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 10):
+                client.migrate("127.0.0.1", target.port, keys, 0, 10_000)
         for node in (target, source, *self.primaries):
-            with suppress(exceptions.ConnectionError):
-                await node.call("CLUSTER", "SETSLOT", slot, "NODE", target.id)
+            client = Redis(port=node.port, protocol=2, retry=None)
+            with client, suppress(exceptions.ConnectionError):
+                client.execute_command("CLUSTER", "SETSLOT", slot, "NODE", target.id)
 
 
 @asynccontextmanager
