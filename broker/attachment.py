@@ -25,7 +25,6 @@ class Attachment(Hold):
     def __init__(self, home: Home, lease: Lease, cursor: int, token: str) -> None:
         super().__init__(home, lease, cursor)
         self.resume_token = token
-        self.backlog = lease.commands_bytes
         self._head = lease.commands_head
         self._unsent: list[Append] = []
         self._received = self._acknowledged = lease.events_acked

@@ -14,10 +14,10 @@ from broker import messages
 from broker.chores import Spawn
 from broker.fleet import Member
 from broker.group_commit import GroupCommit
-from broker.lease import Counter, Lease, Route
+from broker.lease import Counter, Lease, LogName, Route
 from broker.log_reader import HEALING_POLL, HEALING_POLLS, Deliver, LogReader
 from broker.logs import fences_of
-from broker.messages import Copy, LogName, WriteResult
+from broker.messages import Copy, WriteResult
 from broker.metrics import FENCE_REFUSALS, LOST_TAILS
 from broker.store import Store
 from broker.tail import Tail, Tails
@@ -85,7 +85,8 @@ class Hold(ABC):
         self._early_polls = 0
         self._refused = self._introduced = self._paused = False
         self._settled: asyncio.Event | None = None
-        self.backlog = 0
+        self._consumed = 0
+        self.backlog = lease.bytes_of(self.writes_to)
         """An upper bound on the bytes that the other end has yet to consume. Redis is asked only
         when it looks high."""
         self.unstored_bytes = 0
@@ -237,14 +238,16 @@ class Hold(ABC):
     async def wait_under(self, limit: int) -> None:
         """Wait until the other end has fewer than `limit` bytes left to consume."""
         while self.backlog >= limit and self.loss is None:
-            stored_before = self.backlog - self.unstored_bytes
             with suppress(StaylineError):
                 read = messages.Read(session=self.session_id, log=self.writes_to)
                 reply = await self._home.store.attempt(read)
-                self.lease = reply.lease or self.lease
-                # What was stored meanwhile may be counted twice, which errs on the safe side.
-                since = max(self.backlog - self.unstored_bytes - stored_before, 0)
-                self.backlog = reply.backlog + since + self.unstored_bytes
+                if reply.lease is None:
+                    return self._lose_state()
+                self.lease = reply.lease
+                # Redis's own backlog lacks what is on its way, and any tail that it has forgotten.
+                consumed = self.lease.bytes_of(self.writes_to) - reply.backlog
+                self.backlog -= consumed - self._consumed
+                self._consumed = consumed
             if self.backlog >= limit:
                 await asyncio.sleep(_BACKLOG_POLL)
 

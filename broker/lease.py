@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 Counter = Literal["generation", "term"]
+LogName = Literal["commands", "events"]
 Activity = Literal[
     "append", "signal", "playback_ack", "heartbeat", "attach", "detach", "resume", "model_output"
 ]
@@ -124,6 +125,10 @@ class Lease(Struct, frozen=True, kw_only=True):
 
     def holder(self, counter: Counter) -> str | None:
         return self.gateway if counter == "generation" else self.worker
+
+    def bytes_of(self, log: LogName) -> int:
+        """All that was ever appended, trimmed or not."""
+        return self.commands_bytes if log == "commands" else self.events_bytes
 
 
 def writer_of(writers: str, number: int) -> str | None:

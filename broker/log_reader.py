@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from broker.chores import Spawn
-from broker.lease import Lease, writer_of
+from broker.lease import Lease, LogName, writer_of
 from broker.link import Backoff
-from broker.messages import Copy, LogName, Read
+from broker.messages import Copy, Read
 from broker.store import Store
 from stayline import StaylineError
 

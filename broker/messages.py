@@ -1,12 +1,8 @@
 """What the scripts take and answer. Each is MessagePack, and an absent field is nil in Lua."""
 
-from typing import Literal
-
 from msgspec import Struct
 
-from broker.lease import Activity, Fence, Lease
-
-LogName = Literal["commands", "events"]
+from broker.lease import Activity, Fence, Lease, LogName
 
 
 class Message(Struct, kw_only=True, omit_defaults=True):

@@ -11,9 +11,9 @@ import msgspec
 from broker import layout, messages
 from broker.endpoint import Endpoint
 from broker.keys import LAYOUT_VERSION, ShardKeys, check_prefix, layout_key, lex_range, shard_of
-from broker.lease import Fence, Lease, Route, Whereabouts
+from broker.lease import Fence, Lease, LogName, Route, Whereabouts
 from broker.link import Backoff, Caller, Link
-from broker.messages import ControlCall, Layout, LogName, Reply
+from broker.messages import ControlCall, Layout, Reply
 from broker.refusals import Unavailable, error_for
 from broker.scripts import preload, run_script
 from broker.shared_link import SharedLink

@@ -37,7 +37,6 @@ class Tenure(Hold):
         self.standing: Callable[[], Standing] = lambda: Standing(lease.commands_applied)
         self.cache = CacheTransfer(home.store, lease.id, self.fence)
         self.next_number = lease.events_head + 1
-        self.backlog = lease.events_bytes
         self._commits = 0
         self._events: list[str] = []
         self._event_bytes = 0

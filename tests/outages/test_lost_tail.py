@@ -95,6 +95,20 @@ async def test_a_lost_acknowledgement_is_made_again(site, call):
     await lease_where(site.store, call.wire.session_id, events_head=50, events_acked=50)
 
 
+async def test_forgotten_input_still_counts_towards_the_backlog(site, call):
+    holdings = call.gateway.broker.holdings
+    (hold,) = holdings._holds[call.wire.session_id]
+    stored = (await site.store.lease(hold.session_id)).commands_bytes
+    # As if it had asked for the backlog before it wrote its tail again.
+    holdings._holds.clear()
+    await site.redis.forget(gone=[call.worker_way])
+    await until(lambda: call.gateway.broker.ready)
+    remembered = (await site.store.lease(hold.session_id)).commands_bytes
+    await hold.wait_under(stored)
+    holdings.add(hold)
+    assert hold.backlog == stored - remembered > 0
+
+
 async def test_a_holder_restores_its_writes_before_it_leaves(site, call):
     (hold,) = call.gateway.broker.holdings._holds[call.wire.session_id]
     head = (await site.store.lease(hold.session_id)).commands_head
