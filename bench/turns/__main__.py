@@ -27,7 +27,9 @@ _PIPECAT_VARIABLES = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
 async def _pipecat(files: Sequence[Path], on_call: Callable[[int], None]) -> list[Detected]:
     on_call(0)
     process = await asyncio.create_subprocess_exec(
-        *(environments.pipecat_python(), "-m", "bench.turns.run_pipecat", *files),
+        environments.pipecat_python(),
+        *("-m", "bench.turns.run_pipecat"),
+        *files,
         cwd=environments.ROOT,
         env=os.environ | _PIPECAT_VARIABLES,
         stdout=asyncio.subprocess.PIPE,

@@ -59,7 +59,10 @@ def recorded(patterns: Sequence[str]) -> list[Samples]:
     for path in (path for pattern in patterns for path in sorted(_RECORDINGS.glob(pattern))):
         data = path.read_bytes() if path.suffix == ".raw" else read_recording(path).data
         samples = np.frombuffer(data, "<i2").astype(float)
-        clips.append(_trimmed(soxr.resample(samples - samples.mean(), 16_000, RATE)))
+        speech = _normalised(soxr.resample(samples - samples.mean(), 16_000, RATE))
+        # The noise of the room is too loud for `_trimmed`. Speech is within 15 dB of the mean.
+        power = np.convolve(_power(speech), np.ones(5) / 5, "same")
+        clips.append(_between(speech, power > 10**-1.5))
     return clips
 
 
@@ -118,7 +121,11 @@ def _power(samples: Samples) -> Samples:
 def _trimmed(samples: Samples) -> Samples:
     """Drop the ends that are more than 30 dB below the loudest 10 ms."""
     power = _power(samples)
-    loud = np.flatnonzero(power > power.max() / 1000)
+    return _between(samples, power > power.max() / 1000)
+
+
+def _between(samples: Samples, is_loud: NDArray[np.bool]) -> Samples:
+    loud = np.flatnonzero(is_loud)
     return _normalised(samples[loud[0] * _BLOCK : (loud[-1] + 1) * _BLOCK])
 
 

@@ -227,6 +227,8 @@ def _open_failed(loss: Loss, model: str) -> StaylineError:
     if loss.reason == "resource_exhausted":
         message = f"Every worker of the model {model!r} was full, overloaded or unavailable"
         error = StaylineError(loss.reason, message, retryable=True)
+    elif loss.reason == "unsupported_dialect":
+        error = StaylineError(loss.reason, f"The model {model!r} has no transcription sessions")
     else:
         message = f"The session ended before it was ready: {loss.reason}"
         error = StaylineError("session_closed", message, retryable=loss.kind != "ended")

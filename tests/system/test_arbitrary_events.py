@@ -181,4 +181,4 @@ async def test_arbitrary_events_and_chunks_leave_a_neighbouring_call_exact(stack
         problems = {
             line["event"] for line in map(json.loads, node.process.lines) if line["level"] != "info"
         }
-        assert problems <= ({"adapter failed"} if is_erratic else set())
+        assert problems <= {"settings ignored", *(["adapter failed"] if is_erratic else [])}

@@ -47,7 +47,8 @@ class EndOfTurn:
 
     def __init__(self, model: SmartTurn | str | None = None, threads: int = _THREADS) -> None:
         """`model` is a loaded model, or a file or repository to load when it is first needed."""
-        self._source, self._model = (model, None) if isinstance(model, str) else (None, model)
+        self._source = model if isinstance(model, str) else None
+        self._model = None if isinstance(model, str) else model
         self._threads = ThreadPoolExecutor(threads, "end-of-turn")
         self._free_threads = asyncio.Semaphore(threads)
         self._loading: asyncio.Task[None] | None = None

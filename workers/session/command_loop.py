@@ -258,6 +258,7 @@ class CommandLoop:
                 self._inbox.wake()
             else:
                 self.responder.on_input()
+        return True
 
     def _needs_snapshot(self) -> bool:
         response = self.dialogue.state.turn.response

@@ -13,6 +13,7 @@ from workers.adapters.relay.answer import Answer
 from workers.adapters.relay.errors import ChangeRefused, Refusal, TooSlow, UpstreamError
 from workers.adapters.relay.live import LiveInput
 from workers.adapters.relay.retries import Policy, Retries
+from workers.adapters.relay.sent_items import key_of
 from workers.adapters.relay.servers import Server
 from workers.adapters.relay.session_fields import Config
 from workers.adapters.relay.upstream_session import UpstreamSession
@@ -86,8 +87,9 @@ class RelayCall:
                 except UpstreamError as raised:
                     error = raised
                 self._log_failure(server, error)
+                has_input = not any(key_of(item) in self._refused for item in context.history[-1:])
                 is_resolved = isinstance(error, ChangeRefused) or (
-                    len(self._refused) > refusals and not error.keeps_session
+                    len(self._refused) > refusals and has_input and not error.keeps_session
                 )
                 goes_on = (is_resolved or retries.note(server, error)) and not has_begun
                 if goes_on or not error.keeps_session:

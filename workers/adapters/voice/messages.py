@@ -35,7 +35,7 @@ class Form(NamedTuple):
 
 
 # From the most exact form to the form that the most templates accept.
-FORMS = (Form(), Form(True), Form(True, False), Form(True, False, False))
+FORMS: tuple[Form, ...] = (Form(), Form(True), Form(True, False), Form(True, False, False))
 
 
 def to_messages(

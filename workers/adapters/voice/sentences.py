@@ -73,7 +73,7 @@ class SentenceSplitter:
         """Return where the last character of `text` allows a cut, or 0."""
         if text[-1] == "\n" and not text.isspace():
             return len(text.rstrip())
-        if _starts_word_after_mark(text) and (cut := self._sentence_end(text)):
+        if _is_word_after_mark(text) and (cut := self._sentence_end(text)):
             return cut
         if self._cuts_clause and (cut := _clause_end(text)):
             return cut
@@ -88,9 +88,15 @@ class SentenceSplitter:
         return 0
 
 
-def _starts_word_after_mark(text: str) -> bool:
-    before = text[:-1].rstrip()
-    return text[-1].isalnum() and bool(before) and unicodedata.category(before[-1])[0] in "PS"
+def _is_word_after_mark(text: str) -> bool:
+    """Whether such a word has just begun or ended. After "no.", only the whole word decides."""
+    before = text[:-1]
+    if not text[-1].isalnum():
+        before, _, word = before.rpartition(" ")
+        if not word.isalpha():
+            return False
+    before = before.rstrip()
+    return bool(before) and unicodedata.category(before[-1])[0] in "PS"
 
 
 def _clause_end(text: str) -> int:

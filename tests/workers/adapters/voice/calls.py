@@ -23,9 +23,9 @@ async def ask(wire, text):
 
 async def failure(wire):
     """Read a response that must fail, and return its error."""
-    error = await wire.error()
-    assert (await done(wire))["status"] == "failed"
-    return error
+    response = await done(wire)
+    assert response["status"] == "failed"
+    return response["status_details"]["error"]
 
 
 async def speak(wire):

@@ -14,7 +14,7 @@ from workers.adapters.voice.reasoning import CLOSE_TAG, OPEN_TAG, ReasoningFilte
 
 _CALL_TAG = "<tool_call>"
 # The format that Hermes introduced. Many models use it without describing it in their tokenizer.
-_JSON_IN_TAGS = {
+_JSON_IN_TAGS: dict[str, Any] = {
     "start_anchor": "\n",
     "fields": {
         "tool_calls": {
@@ -33,7 +33,8 @@ class AnswerFormat:
 
     def __init__(self, model: LanguageModel) -> None:
         self.tokenizer = tokenizer = model.tokenizer
-        self.own_template = self.template = getattr(tokenizer, "response_template", None)
+        self.own_template = getattr(tokenizer, "response_template", None)
+        self.template: dict[str, Any] | None = self.own_template
         if self.template is None:
             # `transformers serve` knows the formats of some models, but that is no public API.
             with suppress(ImportError):

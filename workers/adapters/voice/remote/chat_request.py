@@ -1,7 +1,7 @@
 """A chat request, which finds a version of the conversation that its server accepts.
 
 Each server words its refusals differently. So after a refusal that it does not recognize, the
-request tries the possible causes one by one: the template, a setting, the length, and one item.
+request tries the possible causes one by one: a setting, the template, the length, and one item.
 """
 
 import re
@@ -123,17 +123,20 @@ class ChatRequest(Request[Piece]):
         settings = tuple((name, str(value)) for name, value in self.sent_settings().items())
         if failed := self._earlier_failed_turns():
             yield self._leaving_out(start, failed)
-        for form in range(start.form + 1, len(FORMS)):
-            yield replace(start, form=form)
         if settings:
             yield replace(start, refused=start.refused + settings)
-        if shorter := self._shorter(start):
-            yield shorter
+        for form in range(start.form + 1, len(FORMS)):
+            yield replace(start, form=form)
         # After a takeover the failed turns are not known, but they are among the unanswered items.
-        if items := unanswered(without(self._question.history, start.left_out)):
-            yield self._leaving_out(start, {item.id for item in items})
-        while shorter and (shorter := self._shorter(shorter)):
+        ids = {item.id for item in unanswered(without(self._question.history, start.left_out))}
+        if (shorter := self._shorter(start)) and not (ids and ids < shorter.left_out):
             yield shorter
+            shorter = self._shorter(shorter)
+        if ids:
+            yield self._leaving_out(start, ids)
+        while shorter:
+            yield shorter
+            shorter = self._shorter(shorter)
 
     def _earlier_failed_turns(self) -> set[str]:
         return {item.id for item in self._question.history[:-1] if item.id in self._failed_turns}

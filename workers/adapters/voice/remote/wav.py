@@ -49,7 +49,7 @@ def _parse_header(start: bytes) -> tuple[AudioFormat, int, int] | None:
         name, size = struct.unpack_from("<4sI", start, offset)
         offset += 8
         if name == b"data":
-            return format and (format, offset, size)
+            return (format, offset, size) if format else None
         if name == b"fmt " and len(start) >= offset + 16:
             tag, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", start, offset)
             if channels == 1 and (tag, bits) in _ENCODINGS:
