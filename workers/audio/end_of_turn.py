@@ -16,19 +16,19 @@ from workers.audio.smart_turn import SmartTurn
 
 _log = structlog.get_logger()
 
-PAUSE_MS = 160
+PAUSE_MS = 192
 """A pause is judged once, when it has lasted this long."""
 SECONDS_JUDGED = smart_turn.SECONDS
 MAX_SILENCE_MS: dict[Eagerness, int] = {"low": 8000, "medium": 4000, "auto": 4000, "high": 2000}
 """A turn ends after this much silence at the latest, as in OpenAI's API."""
 
 # Probabilities that the turn is complete, and the silence in ms that each of them needs.
-_MEDIUM = ((0.0, 0.5, 0.9), (3000, 1500, PAUSE_MS))
+_MEDIUM = ((0.0, 0.88, 0.95), (2400, 1400, PAUSE_MS))
 _SILENCE: dict[Eagerness, tuple[Sequence[float], Sequence[int]]] = {
-    "low": ((0.0, 0.5, 0.9), (3000, 1500, PAUSE_MS)),
+    "low": ((0.0, 0.97, 0.99), (4800, 1800, 600)),
     "medium": _MEDIUM,
     "auto": _MEDIUM,
-    "high": ((0.0, 0.5, 0.9), (3000, 1500, PAUSE_MS)),
+    "high": ((0.0, 0.5, 0.9), (1200, 700, PAUSE_MS)),
 }
 _WITHOUT_MODEL_MS: dict[Eagerness, int] = {"low": 1500, "medium": 500, "auto": 500, "high": 300}
 

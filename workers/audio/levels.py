@@ -1,3 +1,5 @@
+"""Measures how loud audio is."""
+
 import math
 
 import numpy as np
@@ -9,8 +11,3 @@ def levels_of(pcm16: bytes, window: int) -> list[float]:
     sums = zip(np.vecdot(samples, samples).tolist(), samples.sum(1).tolist(), strict=True)
     scale = window * 32768**2
     return [10 * math.log10((squares - sum**2 / window) / scale + 1e-10) for squares, sum in sums]
-
-
-class LevelGate:
-    def filter(self, score: float, level: float, in_turn: bool) -> float:
-        return score

@@ -15,8 +15,8 @@ from workers.audio.silero import Silero
 WINDOW_MS = 32
 """A detector gives each window of this length a speech score from 0 to 1."""
 
-Window = tuple[float, float]
-"""A window's speech score, and its level in dBFS."""
+Window = tuple[float, float | None]
+"""A window's speech score, and its level in dBFS unless the score already includes the level."""
 
 Scored = Sequence[tuple[Audio, Sequence[Window]]]
 """Audio in short pieces. Each piece comes with the windows that end in that piece."""
@@ -89,8 +89,9 @@ class Detector:
             for result, score, level in zip(results, scores, levels, strict=True):
                 if self._is_light:
                     # The threshold then selects a loudness, where 0.5 is -40 dBFS.
-                    score *= max(1 + level / 80, 0)
-                result.append((score, level))
+                    result.append((score * max(1 + level / 80, 0), None))
+                else:
+                    result.append((score, level))
 
 
 class Scorer:

@@ -217,7 +217,7 @@ class Dialogue:
         if wanted and (item := self.conversation.get(wanted)):
             # A detected turn may be a noise, so its transcript decides whether it gets an answer.
             waits = turn.was_detected and wanted in self.transcripts.waiting()
-            return None if waits else UndecidedInput(item)
+            return None if waits or self.turn_taking.waits_for_digits else UndecidedInput(item)
         if turn.response is None and (live := self.input_buffer.peek_live()):
             return UndecidedInput(self.input_buffer.refreshed(live[1]), part=live[0])
         return None

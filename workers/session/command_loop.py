@@ -246,9 +246,7 @@ class CommandLoop:
         if self.commits.count_append(len(event.audio)) and self.takes_snapshots:
             self._snapshot_due = True
             self._inbox.wake()
-        if writer.next_number != next_event or (
-            scored and (dialogue.conversation.unjoined or dialogue.turn_taking.has_pause_to_judge)
-        ):
+        if writer.next_number != next_event or (scored and dialogue.turn_taking.needs_attention):
             # The caller has started, paused or stopped speaking, or the frame was rejected.
             self._wake()
         elif buffer.pending_input and not self.session.notify_input_now():

@@ -3,10 +3,12 @@
 import secrets
 from dataclasses import dataclass, field
 
+import msgspec
 from msgspec import Struct
 
 from broker.admin.timeline import Timing
 from stayline import Item, Modality, Settings, Usage
+from workers.audio.background import Background
 from workers.state.input_history import InputHistory, Span
 from workers.state.playback import Mark
 
@@ -106,6 +108,9 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     """Whether turn detection, and not the client, asked for `wants_answer`."""
     idle_since: float = 0
     """The `heard_seconds` at the end of the last turn or response."""
+    answer_after: float = 0
+    """The `heard_seconds` until which `wants_answer` waits for the rest of a number."""
+    background: Background = msgspec.field(default_factory=Background)
     warned: list[str] = []
     """The ignored settings that the log has named."""
 

@@ -10,7 +10,7 @@ from bench.turns import sounds
 from bench.turns.corpus import FORMATS, CallBuilder, Noise
 from tests.support.adapters import Puppet
 from tests.support.moves import force_takeover
-from tests.support.sound import sentence
+from tests.support.sound import sentence, short_word
 from tests.support.waiting import lease_where
 
 STARTED, STOPPED = "input_audio_buffer.speech_started", "input_audio_buffer.speech_stopped"
@@ -75,6 +75,21 @@ async def test_babble_is_still_ignored_after_a_takeover(site, moment):
     await lease_where(site.store, wire.session_id, term=2)
     await play(wire, labelled.between(moment, labelled.audio.seconds))
     check_turns(wire, labelled)
+
+
+async def test_a_word_at_the_very_start_of_the_audio_is_not_taken_for_babble(site):
+    _, wire = await begin(site)
+    await wire.stream(short_word())
+    await wire.until("response.created")
+    assert [event["audio_start_ms"] for event in wire.all(STARTED)] == [0]
+
+
+async def test_one_distant_talker_does_not_keep_a_turn_open(site):
+    _, wire = await begin(site)
+    await play(wire, (labelled := two_turns(25, talkers=1)).audio)
+    # Until the caller has spoken, nothing shows that the talker is someone else.
+    (phrase,) = labelled.scenes[1].phrases
+    assert 0 < wire.all(STOPPED)[-1]["audio_end_ms"] / 1000 - phrase.end < 1
 
 
 @pytest.mark.parametrize(

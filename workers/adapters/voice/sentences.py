@@ -73,7 +73,7 @@ class SentenceSplitter:
         """Return where the last character of `text` allows a cut, or 0."""
         if text[-1] == "\n" and not text.isspace():
             return len(text.rstrip())
-        if _is_word_after_mark(text) and (cut := self._sentence_end(text)):
+        if _is_word_after_mark(text) and (cut := self._sentence_end(text.rstrip())):
             return cut
         if self._cuts_clause and (cut := _clause_end(text)):
             return cut

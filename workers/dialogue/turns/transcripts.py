@@ -37,6 +37,7 @@ class Transcripts:
             self.add(item_id, text)
         if item := self._finish(item_id, text=text.strip()):
             self._emit(responses.transcribed(item))
+            self._turn_taking.note_transcript(item)
 
     def fail(self, item_id: str, error: StaylineError) -> None:
         if self._finish(item_id, status="incomplete"):

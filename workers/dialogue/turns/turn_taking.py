@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 from stayline import Audio, Item, TurnDetection, events
 from workers.audio.end_of_turn import MAX_SILENCE_MS, PAUSE_MS
-from workers.audio.levels import LevelGate
 from workers.audio.vad import WINDOW_MS, Scored, Window
 from workers.dialects.dialect import Dialect
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.input_buffer import InputBuffer
 from workers.dialogue.item_commands import ItemCommands
 from workers.dialogue.turns.interruptions import Interruptions
+from workers.dialogue.turns.numbers import ends_inside_number
 from workers.state.input_history import Source
 from workers.state.session_state import Entry, State, new_id
 
@@ -25,6 +25,7 @@ _MIN_SPEECH_MS = 96
 _INTERRUPTS_MS, _INTERRUPTS_UNTRANSCRIBED_MS = 704, 512
 # Once speech has started, the threshold is this much lower, so a soft syllable does not end it.
 _HYSTERESIS = 0.15
+_NUMBER_GAP_SECONDS = 1.4
 # Audio without speech is kept for this long, in case the client commits it anyway.
 _QUIET_SECONDS_KEPT = 15
 
@@ -46,7 +47,6 @@ class TurnTaking:
         self._turns = 0
         self._silence_needed: int | None = None
         """The end-of-turn model's verdict on the current pause. A takeover asks again."""
-        self._gate = LevelGate()
         self._state = state
         self._turn = state.turn
         self._conversation = conversation
@@ -59,6 +59,13 @@ class TurnTaking:
     @property
     def detection(self) -> TurnDetection | None:
         return None if self._capabilities.handles_overlap else self._state.settings.turn_detection
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether a frame may have made work for the command loop, although it gave no event."""
+        turn = self._turn
+        is_held = bool(turn.wants_answer and turn.answer_after)
+        return is_held or bool(self._conversation.unjoined) or self.has_pause_to_judge
 
     # Commits
 
@@ -96,7 +103,7 @@ class TurnTaking:
         if detection is None or detection.create_response:
             waits = detection is not None and not detection.interrupt_response
             turn.wants_answer, turn.was_detected = item_id, detection is not None
-            turn.answer_waits = waits or not self._dialect.supersedes
+            turn.answer_waits, turn.answer_after = waits or not self._dialect.supersedes, 0
 
     # Detection
 
@@ -125,14 +132,19 @@ class TurnTaking:
         self._input_buffer.append(audio, source)
         may_stop = self.deciding and self._turns < _MAX_TURNS_PER_APPEND
         for score, level in windows:
-            score = self._gate.filter(score, level, turn.speech is not None)
+            threshold, missed_ms = detection.threshold, 0
+            if turn.speech:
+                threshold = max(threshold - _HYSTERESIS, threshold / 2)
+            if level is not None:
+                missed_ms = turn.background.take_missed_speech(level)
+                score = turn.background.filter(score, level, threshold, turn.speech is not None)
             # `run_ms` measures silence during speech, and speech during silence.
             if not turn.speech:
-                turn.run_ms = turn.run_ms + WINDOW_MS if score > detection.threshold else 0
+                turn.run_ms = missed_ms or (turn.run_ms + WINDOW_MS if score > threshold else 0)
                 if self.deciding and turn.run_ms >= _MIN_SPEECH_MS:
                     self._start_speech(detection, audio)
                 continue
-            if score >= max(detection.threshold - _HYSTERESIS, detection.threshold / 2):
+            if score >= threshold:
                 turn.run_ms, self._silence_needed = 0, None
                 turn.overlap_ms += WINDOW_MS if turn.overlap_ms else 0
             else:
@@ -235,6 +247,19 @@ class TurnTaking:
         self._silence_needed, detection = silence_needed, self.detection
         if detection and self._turn.speech and self._turn.run_ms >= silence_needed:
             self._stop_speech(detection)
+
+    def note_transcript(self, item: Item) -> None:
+        """Hold the answer back if the turn ends in digits, which the model hears as complete."""
+        turn, detection = self._turn, self.detection
+        is_patient = detection and detection.eagerness not in (None, "high")
+        if is_patient and turn.wants_answer == item.id and ends_inside_number(item.text):
+            # `idle_since` is the end of the turn, so the time for the transcript is not added.
+            turn.answer_after = turn.idle_since + _NUMBER_GAP_SECONDS
+
+    @property
+    def waits_for_digits(self) -> bool:
+        turn = self._turn
+        return turn.heard_seconds < turn.answer_after and self.detection is not None
 
     def _check_idle(self, detection: TurnDetection, timeout: float) -> None:
         turn = self._turn

@@ -23,6 +23,8 @@ async def ask(wire, text):
 
 async def failure(wire):
     """Read a response that must fail, and return its error."""
+    if not wire.speaks_ga:
+        await wire.error()
     response = await done(wire)
     assert response["status"] == "failed"
     return response["status_details"]["error"]
