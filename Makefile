@@ -53,6 +53,7 @@ bench: .venv/dev-voice redis
 	$(BIN)/python -m bench.false_deaths
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.voice
+	$(BIN)/python -m bench.turns
 
 .venv/dev: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Stayline needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'

@@ -1,5 +1,6 @@
 """Plays calls through a gateway, Redis and a worker, faster than real time."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -19,8 +20,7 @@ _STEP = 2 * FRAME_SECONDS
 async def detect(
     files: Sequence[Path], on_call: Callable[[int], None], vad: str, eagerness: Eagerness | None
 ) -> list[Detected]:
-    # The labels say when the agent speaks, so that all systems meet the same situations.
-    detection = TurnDetection(eagerness=eagerness, create_response=False)
+    detection = TurnDetection(eagerness=eagerness)
     model, results = SmartTurn(model_file := str(smart_turn_file())), []
     async with local_stack() as stack:
         stack.environment["STAYLINE_MAX_LAG"] = "never"
@@ -30,16 +30,21 @@ async def detect(
         for index, path in enumerate(files):
             on_call(index)
             labelled = LabelledCall.read(path)
+            turns = path.with_suffix(f".{os.getpid()}.turns")
+            turns.write_text("")
             async with connect(
                 url,
                 model="labels",
                 input_format=labelled.format,
-                metadata={"call": str(path)},
+                metadata={"call": str(path), "turns": str(turns)},
                 turn_detection=detection,
             ) as call:
                 player = _Player(call, labelled)
                 for scene in labelled.scenes:
                     await player.play(scene)
+            for start, end in map(str.split, turns.read_text().splitlines()):
+                player.detected.turns.append((float(start), float(end)))
+            turns.unlink()
             if eagerness:
                 player.detected.model_seconds = [_model_seconds(model, labelled)]
             results.append(player.detected)
@@ -66,14 +71,14 @@ class _Player:
         self.detected = Detected()
         self._call = call
         self._labelled = labelled
-        self._position = self._speech_start = 0.0
+        self._position = 0.0
         self._is_answering = False
 
     async def play(self, scene: Scene) -> None:
+        # The labels say when the agent speaks, so that all systems meet the same situations.
         if scene.kind != "turn":
             await self._call.create_response()
             await self._read_until(events.AudioDelta)
-            self._is_answering = True
         if scene.kind == "interruption":
             await self._send_until(scene.phrases[0].start // _STEP * _STEP)
             while self._is_answering and self._position + _STEP < scene.end:
@@ -97,12 +102,9 @@ class _Player:
                 raise StaylineError.from_info(event.error)
             if isinstance(event, events.ResponseDone):
                 self._is_answering = False
+            elif isinstance(event, events.ResponseCreated):
+                self._is_answering = True
             elif isinstance(event, events.SpeechStarted):
-                self._speech_start = event.audio_start_ms / 1000
                 self.detected.starts.append(self._position)
-            elif isinstance(event, events.SpeechStopped):
-                turn = (self._speech_start, event.audio_end_ms / 1000)
-                if self._labelled.transcript(*turn):
-                    self.detected.turns.append(turn)
             if isinstance(event, wanted):
                 return

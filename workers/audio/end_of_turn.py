@@ -23,12 +23,12 @@ MAX_SILENCE_MS: dict[Eagerness, int] = {"low": 8000, "medium": 4000, "auto": 400
 """A turn ends after this much silence at the latest, as in OpenAI's API."""
 
 # Probabilities that the turn is complete, and the silence in ms that each of them needs.
-_MEDIUM = ((0.0, 0.88, 0.95), (2400, 1400, PAUSE_MS))
+_MEDIUM = ((0.0, 0.5, 0.8), (2100, 1350, PAUSE_MS))
 _SILENCE: dict[Eagerness, tuple[Sequence[float], Sequence[int]]] = {
-    "low": ((0.0, 0.97, 0.99), (4800, 1800, 600)),
+    "low": ((0.0, 0.95, 0.99), (4200, 1500, 600)),
     "medium": _MEDIUM,
     "auto": _MEDIUM,
-    "high": ((0.0, 0.5, 0.9), (1200, 700, PAUSE_MS)),
+    "high": ((0.0, 0.3, 0.6), (1000, 600, PAUSE_MS)),
 }
 _WITHOUT_MODEL_MS: dict[Eagerness, int] = {"low": 1500, "medium": 500, "auto": 500, "high": 300}
 

@@ -36,11 +36,18 @@ async def test_a_phone_number_with_gaps_gets_one_answer(site, moves):
         await force_takeover(site, worker, wire)
         await lease_where(site.store, wire.session_id, term=2)
     await say(wire, listener, "Five five five")
-    await say(wire, listener, "0132.")
     assert "response.created" not in wire.types
-    await wire.stream(quiet(1))
+    await say(wire, listener, "0132.")
     (context,) = await until(lambda: listener.told["respond"])
     assert [item.text for item in context.history] == ["It is 415.", "Five five five", "0132."]
+
+
+async def test_a_short_number_is_answered_when_no_more_digits_come(site):
+    _, wire = await begin(site, listener := Listener())
+    await say(wire, listener, "Room 415")
+    assert "response.created" not in wire.types
+    await wire.stream(quiet(1))
+    await wire.until("response.created")
 
 
 async def test_high_eagerness_does_not_wait_for_more_digits(site):

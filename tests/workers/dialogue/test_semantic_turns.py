@@ -3,10 +3,12 @@
 The speech is synthetic, and comes from the benchmark's set for tuning.
 """
 
+import msgspec
 import numpy as np
 import pytest
 
 from bench.turns import sounds
+from bench.turns.adapter import Labels
 from bench.turns.corpus import FORMATS, NOISES, CallBuilder
 from bench.turns.model_file import smart_turn_file
 from bench.turns.texts import TUNING
@@ -58,13 +60,34 @@ async def turn_ends(wire, audio):
     return [event["audio_end_ms"] / 1000 for event in wire.all(STOPPED)]
 
 
-@pytest.mark.parametrize("format", FORMATS, ids=["pcm", "mu-law"])
 @pytest.mark.parametrize("gap", [0.7, 1.2])
-async def test_a_phone_number_with_gaps_is_one_turn(call, gap, format):
-    _, wire = await call(format=format)
-    labelled, phrases = said(NUMBER, gap, format)
+async def test_a_phone_number_with_gaps_is_one_turn(call, gap):
+    _, wire = await call()
+    labelled, phrases = said(NUMBER, gap)
     (end,) = await turn_ends(wire, labelled.audio)
     assert end > phrases[-1].end
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=["pcm", "mu-law"])
+@pytest.mark.parametrize("gap", [0.7, 1.2])
+@pytest.mark.parametrize("number", TUNING.numbers[:2])
+async def test_a_phone_number_gets_one_answer_even_if_the_model_ends_a_turn_inside_it(
+    site, model, tmp_path, number, gap, format
+):
+    await site.worker(Labels(), end_of_turn=EndOfTurn(model))
+    labelled, phrases = said(number, gap, format)
+    files = {"call": tmp_path / "call", "turns": tmp_path / "turns"}
+    files["call"].write_bytes(msgspec.msgpack.encode(labelled))
+    wire = await site.open(
+        (await site.gateway()).url,
+        metadata={name: str(path) for name, path in files.items()},
+        input_audio_format=format.encoding,
+        audio={"input": {"sample_rate_hz": format.sample_rate}},
+        turn_detection={"type": "semantic_vad"},
+    )
+    await turn_ends(wire, labelled.audio)
+    (answer,) = files["turns"].read_text().splitlines()
+    assert float(answer.split()[1]) > phrases[-1].end
 
 
 async def test_the_same_number_is_three_turns_with_server_vad(call):

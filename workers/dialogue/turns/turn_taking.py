@@ -5,6 +5,7 @@ overlap, that event waits until the speech is long enough, or until its transcri
 """
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from stayline import Audio, Item, TurnDetection, events
 from workers.audio.end_of_turn import MAX_SILENCE_MS, PAUSE_MS
@@ -25,7 +26,7 @@ _MIN_SPEECH_MS = 96
 _INTERRUPTS_MS, _INTERRUPTS_UNTRANSCRIBED_MS = 704, 512
 # Once speech has started, the threshold is this much lower, so a soft syllable does not end it.
 _HYSTERESIS = 0.15
-_NUMBER_GAP_SECONDS = 1.4
+_NUMBER_GAP_SECONDS = 1.3
 # Audio without speech is kept for this long, in case the client commits it anyway.
 _QUIET_SECONDS_KEPT = 15
 
@@ -252,7 +253,10 @@ class TurnTaking:
         """Hold the answer back if the turn ends in digits, which the model hears as complete."""
         turn, detection = self._turn, self.detection
         is_patient = detection and detection.eagerness not in (None, "high")
-        if is_patient and turn.wants_answer == item.id and ends_inside_number(item.text):
+        if not (is_patient and turn.wants_answer == item.id):
+            return
+        unanswered = takewhile(lambda i: i.role == "user", reversed(self._conversation.finished))
+        if ends_inside_number(" ".join(reversed([each.text for each in unanswered]))):
             # `idle_since` is the end of the turn, so the time for the transcript is not added.
             turn.answer_after = turn.idle_since + _NUMBER_GAP_SECONDS
 
