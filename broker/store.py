@@ -17,7 +17,7 @@ from broker.connection.link import Caller, Link
 from broker.connection.scripts import preload, run_script
 from broker.connection.shared_link import SharedLink
 from broker.connection.topology import Topology, default_shard_count, open_topology
-from broker.schema import entries, layout, messages
+from broker.schema import backends, entries, layout, messages
 from broker.schema.keys import (
     ShardKeys,
     check_prefix,
@@ -49,7 +49,11 @@ _SCRIPTS: dict[type[ControlCall], str] = {
     messages.Expire: "session/expire",
     messages.Evict: "session/evict",
     messages.Read: "log/read",
+    backends.AttachBackend: "backend/attach",
+    backends.Exchange: "backend/exchange",
+    backends.ReadCommands: "backend/read_commands",
 }
+_FREQUENT_CALLS = (messages.Read, messages.Acknowledge, messages.Touch)
 # These calls wait for a replica, because they change a fence or remove a lease holder. If a
 # failover lost such a change, no process could resend it.
 _REPLICATED_CALLS = (
@@ -59,6 +63,7 @@ _REPLICATED_CALLS = (
     messages.LetGo,
     messages.End,
     messages.Purge,
+    backends.AttachBackend,
 )
 _AUDIO_PAGE = 128
 
@@ -135,13 +140,16 @@ class Store:
         shard = self.shard(call.session)
         # Log reads have their own connection, so that a long replay cannot delay opens and resumes.
         read = call if isinstance(call, messages.Read) else None
-        shared = self._link(shard.shard, "bulk" if read and read.log else "control")
+        is_large = (read and read.log) or type(call) in (backends.Exchange, backends.ReadCommands)
+        shared = self._link(shard.shard, "bulk" if is_large else "control")
         # A socket's read may clear the lease's `events_unseen`, and a failover must not undo that.
         needs_replica = isinstance(call, _REPLICATED_CALLS) or (read and read.reader)
         link: Caller = shared.replicated if needs_replica else shared
 
         def run() -> Awaitable[Reply]:
             keys = shard.of_session(call.session, route)
+            if not isinstance(call, _FREQUENT_CALLS):
+                keys += shard.more_of_session(call.session)
             return run_script(link, _SCRIPTS[type(call)], keys, call, route)
 
         for _ in range(_ROUTE_ATTEMPTS):
@@ -166,7 +174,7 @@ class Store:
         """Run a script without retries, for a call that would be out of date after an outage."""
         return await run_script(self._link(keys[0]), name, keys, message)
 
-    async def command(self, *command: str | int, beside: str | None = None) -> Any:
+    async def command(self, *command: str | bytes | int, beside: str | None = None) -> Any:
         """Run a Redis command, with retries, so the command must be safe to repeat.
         It goes to the primary of the key `beside`, which defaults to the first argument."""
         link = self._link(beside or str(command[min(len(command) - 1, 1)]))
@@ -218,7 +226,9 @@ class Store:
         return audio
 
     async def checkpoint(self, session_id: str) -> dict[str, str]:
-        key = self.shard(session_id).checkpoint(session_id)
+        return await self.large_hash(self.shard(session_id).checkpoint(session_id))
+
+    async def large_hash(self, key: str) -> dict[str, str]:
         link = self._link(key, "bulk")
         flat = [part.decode() for part in await _with_retries(lambda: link.call(("HGETALL", key)))]
         return dict(zip(flat[::2], flat[1::2], strict=True))
@@ -231,9 +241,9 @@ class Store:
         call = messages.LetGo(session=session_id, fence=fence, why="operator")
         return await self.call(call, lease.route)
 
-    async def end(self, session_id: str, reason: str) -> Lease:
+    async def end(self, session_id: str, reason: str, *, hangup: bool = False) -> Lease:
         """End a session, whoever holds it. A session that has already ended keeps its reason."""
-        return await self.call(messages.End(session=session_id, reason=reason))
+        return await self.call(messages.End(session=session_id, reason=reason, hangup=hangup))
 
     async def purge(self, session_id: str, reason: str) -> None:
         """End a session if it is live, and delete its content."""

@@ -14,5 +14,14 @@ RESUMES = from_zero(
     Counter("stayline_gateway_resumes_total", "Requests to resume a session", ["outcome"]),
     *("ok", "session_resume_expired", "redis_unavailable", "state_lost"),
 )
+BACKENDS = Gauge("stayline_gateway_backends", "Backends' sockets")
+BACKEND_JOINS = from_zero(
+    Counter("stayline_gateway_backend_joins_total", "Backends' joins and resumes", ["outcome"]),
+    *("ok", "call_not_found"),
+)
+WEBHOOKS = from_zero(
+    Counter("stayline_gateway_webhooks_total", "Attempts to deliver a webhook", ["outcome"]),
+    *("delivered", "failed"),
+)
 EVENTS_RECEIVED = QuickCounter("stayline_gateway_events_received", "Events read from clients")
 EVENTS_SENT = QuickCounter("stayline_gateway_events_sent", "Logged events sent to clients")

@@ -19,8 +19,11 @@ from gateway.http.errors import json_errors
 from gateway.http.pre_auth_limit import PreAuthLimit
 from gateway.http.rest import Rest
 from gateway.settings import GatewaySettings
+from gateway.sideband.calls import Calls
+from gateway.sideband.connection import MAX_BACKEND_EVENT, BackendConnection
+from gateway.webhooks import WebhookSender
 from gateway.websocket.connection import Connection
-from gateway.websocket.drain import Drain
+from gateway.websocket.drain import Drain, Served
 from gateway.websocket.handshake import Admission, Handshake, Refused, resume_from_query
 from gateway.websocket.socket import Socket
 from stayline import StaylineError
@@ -42,18 +45,20 @@ class Gateway:
         self.pre_auth_limit = PreAuthLimit(settings.max_unauthenticated, settings.handshake_timeout)
         self._access = Access(broker.store, settings, keys)
         rest = Rest(broker.store, self._access, settings.handshake_timeout)
+        self._calls = calls = Calls(broker)
         self.app = web.Application(middlewares=[json_errors])
         self.app.add_routes(
             [
                 web.get("/v1/realtime", self._authenticated(self._realtime), allow_head=False),
                 web.get("/v1/models", self._authenticated(rest.models)),
                 web.post("/v1/realtime/client_secrets", self._authenticated(rest.client_secret)),
+                web.post("/v1/realtime/calls/{id}/hangup", self._authenticated(calls.hang_up)),
             ]
         )
         self._broker = broker
         self._settings = settings
         self._tasks = tasks
-        self._sockets: dict[anyio.CancelScope, Connection | None] = {}
+        self._sockets: dict[anyio.CancelScope, Served | None] = {}
         self._drain = Drain(self._sockets)
         self.drained = self._drain.done
         BACKLOG.labels("client").set_function(
@@ -62,6 +67,11 @@ class Gateway:
         broker.orders.handler = self._obey
         if keys is not None:
             tasks.start_soon(keep_running, keys.watch)
+        self._on_start_or_end: Callable[[str], None] = lambda session_id: None
+        if settings.webhook is not None:
+            sender = WebhookSender(broker.store, settings.webhook)
+            self._on_start_or_end = sender.look_soon
+            tasks.start_soon(keep_running, sender.run)
 
     @property
     def state(self) -> State:
@@ -89,7 +99,10 @@ class Gateway:
         return handle
 
     async def _realtime(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        socket = Socket(request, offered_protocols(request), self._settings.max_event_size)
+        limit = self._settings.max_event_size
+        if "call_id" in request.query:
+            limit = min(limit, MAX_BACKEND_EVENT)
+        socket = Socket(request, offered_protocols(request), limit)
         transport = request.transport
         if not socket.can_prepare(request):
             raise StaylineError("not_a_websocket", "/v1/realtime is a WebSocket endpoint")
@@ -98,8 +111,7 @@ class Gateway:
         try:
             with anyio.CancelScope() as scope, suppress(ConnectionError):
                 self._sockets[scope] = None
-                if (admission := await self._admit(request, socket, caller)) is not None:
-                    connection = Connection(socket, admission, self._settings)
+                if (connection := await self._connect(request, socket, caller)) is not None:
                     self._sockets[scope] = connection
                     await connection.run(request)
         finally:
@@ -113,12 +125,24 @@ class Gateway:
             raise _draining_error()
         return socket
 
+    async def _connect(self, request: web.Request, socket: Socket, caller: Caller) -> Served | None:
+        if "call_id" in request.query:
+            _check_ga_request(request)
+            audio = request.query.get("audio") in _YES
+            attachment = await self._calls.attach(request, caller, audio=audio)
+            return BackendConnection(socket, attachment, self._broker, self._settings)
+        if (admission := await self._admit(request, socket, caller)) is None:
+            return None
+        return Connection(socket, admission, self._settings, self._on_start_or_end)
+
     async def _admit(
         self, request: web.Request, socket: Socket, caller: Caller
     ) -> Admission | None:
         """Open or resume a session. Returns `None` if a duplex client left or was refused."""
         query = request.query
-        handshake = Handshake(self._broker, self._access, self._settings, caller)
+        # A browser cannot set a WebSocket's headers.
+        traceparent = request.headers.get("traceparent") or query.get("traceparent")
+        handshake = Handshake(self._broker, self._access, self._settings, caller, traceparent)
         if (resume := resume_from_query(query)) is not None:
             return await handshake.resume(resume)
         if query.get("duplex") not in _YES and query.get("autostart") not in _NO:

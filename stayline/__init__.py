@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from stayline import events
 from stayline._adapter import Adapter
+from stayline._agent import Agent, ToolCall, tool
 from stayline._audio import Audio, AudioFormat, Encoding
 from stayline._contexts import (
     CacheContext,
@@ -65,6 +66,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Adapter",
+    "Agent",
     "Audio",
     "AudioFormat",
     "CacheContext",
@@ -100,6 +102,7 @@ __all__ = [
     "StaylineError",
     "Text",
     "Tool",
+    "ToolCall",
     "ToolChoice",
     "Transcription",
     "TranscriptionContext",
@@ -107,4 +110,5 @@ __all__ = [
     "Usage",
     "connect",
     "events",
+    "tool",
 ]

@@ -30,6 +30,8 @@ class Adapter(ABC):
     """
 
     capabilities: Capabilities = Capabilities()
+    version: str = ""
+    """The adapter's own version, which `stayline workers list` shows."""
     snapshot_version: int = 1
     """Increase this when `restore` can no longer read older snapshots."""
 

@@ -1,6 +1,6 @@
 """The context objects that adapter methods receive. Releases may add fields but not remove them."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
@@ -27,6 +27,43 @@ class Session(Protocol):
     @property
     def conversation(self) -> Sequence[Item]:
         """All items in order, except the item of the running response."""
+
+    # The methods below let an adapter act first. Call them on the worker's event loop, from any
+    # task. What they do before the next `await` is stored together, or not at all.
+
+    def create_response(
+        self, *, text: str | None = None, instructions: str | None = None, once: str | None = None
+    ) -> None:
+        """Ask for a response. It starts when none is running and the caller is not speaking.
+
+        `respond` gets `text` as the words to say, and `instructions` in place of the session's.
+        A request with the same `once` as an earlier one, on any worker, is ignored. A request
+        without arguments is dropped if another response starts first.
+        """
+
+    def cancel_response(self) -> None:
+        """Cancel the running response, if there is one."""
+
+    def speech_started(self) -> None:
+        """Report that the caller has begun to speak. For an adapter that `handles_overlap`."""
+
+    def speech_stopped(self, transcript: str = "") -> None:
+        """Report the end of the caller's turn, which becomes an item. No response is requested."""
+
+    def add_item(self, item: Item) -> None:
+        """Add a text item to the conversation, unless an item with its id is already there.
+
+        Tool calls, their outputs and system messages are shown to backends, but not to the caller.
+        """
+
+    async def checkpoint(self) -> None:
+        """Take a snapshot, and wait until Redis has stored the session as it is now.
+
+        Raises `StaylineError` if the session has ended or has left this worker.
+        """
+
+    def hang_up(self, reason: str = "agent_hangup") -> None:
+        """End the call, after the caller has heard the running and the requested responses."""
 
 
 class Progress(Struct, frozen=True, kw_only=True):
@@ -77,6 +114,10 @@ class TranscriptionContext(SessionContext, frozen=True, kw_only=True):
     audio: Audio
 
 
+def _ignore() -> None:
+    pass
+
+
 class ResponseContext(SessionContext, frozen=True, kw_only=True):
     """The argument of `respond`. Its fields include the client's overrides for this response."""
 
@@ -106,6 +147,10 @@ class ResponseContext(SessionContext, frozen=True, kw_only=True):
     This item has all the text that was generated. The last item of `history` is the same answer,
     with only the text that the caller heard. Only an adapter that `transcribes` gets this.
     """
+    text: str | None = None
+    """The words to say, if the adapter passed them to `Session.create_response`."""
+    note_first_token: Callable[[], None] = _ignore
+    """Call this at the model's first token, if output comes later, to time the turn's stages."""
 
 
 class InterruptContext(SessionContext, frozen=True, kw_only=True):

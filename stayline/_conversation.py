@@ -131,6 +131,8 @@ class Item(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """For a tool's output: the id of the function call. The output itself is in `text`."""
     is_idle: bool = False
     """Whether this turn is silence that `idle_timeout_ms` committed. It has no transcript."""
+    from_adapter: bool = False
+    """Whether `Session.add_item` added this item. No client can set this."""
 
 
 class Text(Struct, frozen=True):

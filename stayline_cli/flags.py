@@ -3,9 +3,11 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
+from yarl import URL
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -70,6 +72,30 @@ class Seconds(click.ParamType[float | None]):
         return seconds
 
 
+class Percent(click.FloatRange):
+    def __init__(self) -> None:
+        super().__init__(0, 100)
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        value = str(value).removesuffix("%")
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return float(number)
+
+
+class HttpUrl(click.ParamType[str]):
+    name = "url"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        with suppress(ValueError):
+            if (url := URL(value.strip())).scheme in ("http", "https") and url.host:
+                return str(value.strip())
+        # The message leaves the value out, because a URL may hold a credential.
+        self.fail("Give a URL that starts with http:// or https://.", param, ctx)
+
+
 class ModelName(click.ParamType[str]):
     name = "name"
 
@@ -127,6 +153,22 @@ def gateway_flags(command: _F) -> _F:
     )
     key = flag("--api-key", help="Prefer STAYLINE_API_KEY, which `ps` does not show.")
     return url(key(command))
+
+
+def record_flags(command: _F) -> _F:
+    return together(
+        flag(
+            "--webhook-url",
+            type=HttpUrl(),
+            help="Post each session's start and end here, signed with STAYLINE_WEBHOOK_SECRET.",
+        ),
+        flag(
+            "--transcript-ttl",
+            type=Seconds(least=1),
+            show_default="86400 with --webhook-url, else no transcript",
+            help="Keep each session's transcript for this long after it ends.",
+        ),
+    )(command)
 
 
 def json_flag(command: _F) -> _F:

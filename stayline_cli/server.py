@@ -17,10 +17,12 @@ from msgspec import Struct
 
 from broker import Broker, Store, open_store
 from broker.fleet.overload import DEFAULT_MAX_LAG
+from broker.monitoring import tracing
 from broker.schema.layout import MAX_SHARDS
+from broker.schema.member import Role
 from stayline import StaylineError
 from stayline_cli.admin.port import Admin, Service
-from stayline_cli.flags import PORT, Seconds, flag, redis_flags, together
+from stayline_cli.flags import PORT, HttpUrl, Seconds, flag, redis_flags, together
 from stayline_cli.listening import listening
 from stayline_cli.logs import configure_logs
 from stayline_cli.running import allow_many_sockets, exit_at_once, unwrapped
@@ -46,6 +48,8 @@ class ServerFlags(Struct, frozen=True, kw_only=True):
     rewrite_window: float
     max_lag: float | None
     log_format: str
+    otlp_endpoint: str | None
+    trace_words: bool
 
 
 def _default_name() -> str:
@@ -89,14 +93,19 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
             help="The first process to use the prefix sets this number. `layout grow` raises it.",
         ),
         flag("--log-format", type=click.Choice(["text", "json"]), default="text"),
+        flag("--otlp-endpoint", type=HttpUrl(), help="Send traces to this OTLP/HTTP collector."),
+        flag("--trace-words", is_flag=True, help="Put what was said into the traces."),
     )
 
 
 class Server:
     """Runs one process. A first SIGTERM or SIGINT starts a drain. A second ends the drain now."""
 
-    def __init__(self, flags: ServerFlags) -> None:
+    def __init__(self, flags: ServerFlags, role: Role) -> None:
         self.flags = flags
+        if flags.otlp_endpoint is not None:
+            service = f"stayline-{role}"
+            tracing.configure(flags.otlp_endpoint, service, flags.name, words=flags.trace_words)
         self.admin = Admin()
         self._admin_address = ""
         self._signalled = False
@@ -133,6 +142,7 @@ class Server:
             else:
                 _log.exception("crashed")
             exit_at_once(1)
+        tracing.flush()
         _log.info("stopped")
         exit_at_once(0)
 

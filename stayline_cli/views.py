@@ -4,16 +4,18 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from broker.admin.directory import Summary
 from broker.admin.timeline import Timeline
 from broker.fleet.members import Listed
+from broker.records.transcript import Transcript
 from broker.schema.keys import process_name
 from stayline import StaylineError
 
-_INTERNAL = ("gateway_owner", "worker_owner", "progress", "session")
+_INTERNAL = ("gateway_owner", "worker_owner", "progress", "session", "caller_session")
 _PROCESSES = ("gateway", "worker", "where")
 
 
@@ -32,6 +34,10 @@ def of_timeline(timeline: Timeline) -> dict[str, Any]:
         "timeline": list(map(_readable, timeline.moments)),
         "turns": list(map(_readable, timeline.timings)),
     }
+
+
+def of_transcript(transcript: Transcript) -> list[dict[str, Any]]:
+    return list(msgspec.to_builtins(transcript.lines))
 
 
 def parse_metadata(pairs: Iterable[str]) -> dict[str, str]:

@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import structlog
 
-from stayline import Adapter, Capabilities, LoadContext, StaylineError
+from stayline import Adapter, Agent, Capabilities, LoadContext, StaylineError
 from workers.session import hooks
 
 _log = structlog.get_logger()
@@ -42,9 +42,10 @@ def default_model(spec: str) -> str:
 
 def build(spec: str, options: Mapping[str, str]) -> Adapter:
     cls = _find(spec)
-    arguments = _arguments(cls, options)
     try:
-        adapter = cls(**arguments)
+        adapter = (
+            _with_voice(cls, options) if issubclass(cls, Agent) else cls(**_arguments(cls, options))
+        )
     except StaylineError:
         raise
     except Exception as error:
@@ -52,6 +53,15 @@ def build(spec: str, options: Mapping[str, str]) -> Adapter:
     if not isinstance(adapter.capabilities, Capabilities):
         raise _error(f"{cls.__name__}.capabilities must be a stayline.Capabilities")
     return adapter
+
+
+def _with_voice(cls: type[Agent], options: Mapping[str, str]) -> Adapter:
+    from workers.adapters.agent import AgentVoice
+
+    names = inspect.signature(cls).parameters
+    own = {key: value for key, value in options.items() if key in names}
+    others = {key: value for key, value in options.items() if key not in names}
+    return AgentVoice(cls(**_arguments(cls, own)), **others)
 
 
 async def load(adapter: Adapter, context: LoadContext) -> None:
@@ -74,7 +84,7 @@ def describe(error: BaseException) -> str:
     return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
 
 
-def _find(spec: str) -> type[Adapter]:
+def _find(spec: str) -> type[Adapter] | type[Agent]:
     source, _, name = BUILT_IN.get(spec, spec).rpartition(":")
     if not source or not name:
         raise _error(f"Unknown adapter {spec!r}: use {CHOICES}")
@@ -89,17 +99,18 @@ def _find(spec: str) -> type[Adapter]:
         raise _error(f"Cannot import {source}: {describe(error)}") from None
     cls = getattr(module, name, None)
     if not _is_adapter(cls):
-        found = [n for n, v in vars(module).items() if _is_adapter(v) and v is not Adapter]
+        found = [n for n, v in vars(module).items() if _is_adapter(v) and v not in (Adapter, Agent)]
         raise _error(
             f"{source} has no subclass of stayline.Adapter named {name!r}. "
             f"It has: {', '.join(found) or 'none'}"
         )
-    _check_methods(cls)
+    if issubclass(cls, Adapter):
+        _check_methods(cls)
     return cls
 
 
-def _is_adapter(cls: object) -> typing.TypeGuard[type[Adapter]]:
-    return isinstance(cls, type) and issubclass(cls, Adapter)
+def _is_adapter(cls: object) -> typing.TypeGuard[type[Adapter] | type[Agent]]:
+    return isinstance(cls, type) and issubclass(cls, Adapter | Agent)
 
 
 def _check_methods(cls: type[Adapter]) -> None:
@@ -152,7 +163,7 @@ def _from_file(path: Path) -> ModuleType:
     return module
 
 
-def _arguments(cls: type[Adapter], options: Mapping[str, str]) -> dict[str, Any]:
+def _arguments(cls: type[object], options: Mapping[str, str]) -> dict[str, Any]:
     parameters = inspect.signature(cls).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)

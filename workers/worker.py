@@ -19,7 +19,7 @@ from workers.audio.vad import Choice, Detector
 from workers.handover import Handover
 from workers.session.caches import MAX_CACHE_SIZE
 from workers.session.command_loop import TurnModels
-from workers.session.hooks import overrides
+from workers.session.hooks import overrides, version_of
 from workers.session.runtime import Blame, Runtime
 from workers.session.watchdog import Step, Watchdog
 from workers.slots import Slots
@@ -35,6 +35,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     step_timeout: float = 60
     drain_timeout: float = 25
     vad: Choice = "auto"
+    weight: float | None = None
     end_of_turn: EndOfTurn = field(default_factory=EndOfTurn)
     max_cache_size: int = MAX_CACHE_SIZE
 
@@ -64,6 +65,8 @@ class Worker:
         )
         is_turn_based = not adapter.capabilities.proactive
         self._slots = Slots(broker, new_runtime, tasks, settings.slots, is_turn_based=is_turn_based)
+        self._slots.queue.weight = broker.member.weight = settings.weight
+        broker.member.adapter_version = version_of(adapter)
         self._state: State = "serving"
         self._hung = self._dead = False
         self._asleep = self._freed = False

@@ -28,6 +28,10 @@ class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     response: str
     at: int
+    speech_end_ms: int | None = None
+    """When the caller's speech ended. It is negative, because a silence ends the turn."""
+    transcript_ms: int | None = None
+    first_token_ms: int | None = None
     first_output_ms: int | None = None
     first_audio_ms: int | None = None
     done_ms: int | None = None

@@ -16,6 +16,8 @@ _ERRORS = {
     "journal_gap": ("journal_gap", "Events after that number have been acknowledged and trimmed"),
     "cursor_ahead": ("session_resume_conflict", "The session has not reached that event number"),
     "cursor_unseen": ("session_resume_conflict", "No event with that number was sent to a client"),
+    "unknown_backend": ("session_resume_expired", "That backend has left: join again"),
+    "too_many_backends": ("concurrency_limit_exceeded", "A session has at most 8 backends"),
     "fenced": ("fenced", "Another holder has replaced this one"),
     "taken": ("taken", "The session is no longer waiting for a worker"),
     "state_lost": ("state_lost", "Redis has lost writes of this session"),

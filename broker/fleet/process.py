@@ -121,12 +121,16 @@ class Broker:
         quota: Quota = _NO_QUOTA,
         dialect: str = "duplex",
         displaceable: bool = False,
+        webhooks: bool = False,
+        traceparent: str | None = None,
     ) -> Attachment:
         """Create a session and add it to the model's queue. Return without waiting for a worker.
 
         With `displaceable`, the session takes part in displacement (broker/sessions/displacer.py).
         The caller must then report the client's own acks, with `acknowledge(..., by_client=True)`.
         """
+        if webhooks or timeouts.transcript_ttl:
+            layout.require_newest(self.store.layout, "Keeping a record")
         timeout = await self._wait_for_admission(timeouts.queue, queue_limit)
         shard, max_sessions = await self._choose_shard(tenant, quota)
         session_id, token = new_session_id(shard), new_token()
@@ -149,7 +153,11 @@ class Broker:
                 max_sessions=max_sessions,
                 opens_per_minute=quota.opens_per_minute,
                 displaceable=displaceable or None,
+                webhooks=webhooks,
+                traceparent=traceparent,
             )
+            if timeouts.transcript_ttl:
+                call.transcript_ttl_ms = milliseconds(timeouts.transcript_ttl)
             reply = await self.store.attempt(call, Route(model))
             while displaceable and reply.may_displace:
                 if not await self._displacer.free_quota(tenant, model):

@@ -9,11 +9,12 @@ from broker.logs.group_commit import GroupCommit
 from broker.logs.reader import LogReader
 from broker.logs.rewrite_buffer import RewriteBuffers
 from broker.logs.writer import WRITE_BYTES, WRITE_ENTRIES, LogWriter, Owner
-from broker.logs.writes import Commit
+from broker.logs.writes import Commit, Write
+from broker.schema.backends import EVENTS_PER_TERM
 from broker.schema.entries import MAX_RUN, Deltas, counted_size
 from broker.schema.keys import ShardKeys
 from broker.schema.lease import Lease
-from broker.schema.log_messages import Checkpoint, Extras, Operation
+from broker.schema.log_messages import Checkpoint, Extras, Operation, Record
 from broker.store import Store
 from stayline import events
 
@@ -24,6 +25,7 @@ class CommitState(Struct):
     applied: int
     progress: bytes = b""
     checkpoint: Checkpoint | None = None
+    record: Record | None = None
 
 
 class EventWriter(LogWriter):
@@ -56,6 +58,11 @@ class EventWriter(LogWriter):
         self._event_bytes = 0
         self._operations: list[Operation] = []
         self._wanted = self._is_full = False
+        self.next_backend_number = lease.term * EVENTS_PER_TERM + 1
+        self.on_backends_changed: Callable[[], None] = lambda: None
+        """Called when Redis has stored a commit that has something for a backend."""
+        self._backend_events: list[tuple[int, str, str]] = []
+        self._backend_bytes = 0
 
     def emit(self, event: events.ServerEvent) -> None:
         """Number an event, and add it to the next commit."""
@@ -96,6 +103,15 @@ class EventWriter(LogWriter):
             )
         self._count(counted_size(len(delta.delta), 1))
 
+    def emit_to_backends(self, event: events.ServerEvent, audience: str) -> None:
+        """Number an event, and add it to the next commit. Backends never hold a response back."""
+        event.server_event_seq = number = self.next_backend_number
+        event.event_id = f"evt_{number}"
+        self._backend_events.append((number, audience, body := msgspec.json.encode(event).decode()))
+        self.next_backend_number += 1
+        self._backend_bytes += len(body)
+        self.commit_soon(self._backend_bytes >= WRITE_BYTES)
+
     def _count(self, size: int) -> None:
         self.backlog += size
         self._event_bytes += size
@@ -135,6 +151,12 @@ class EventWriter(LogWriter):
         while self._is_full and not self.stopped:
             await self._next_settle()
 
+    async def wait_until_stored(self) -> None:
+        """Wait until Redis has everything so far. Unlike `flush`, later commits do not count."""
+        number = self._commit_number + self._wanted
+        while (self.written or 0) < number and not self.stopped:
+            await self._next_settle()
+
     def _has_unsent(self) -> bool:
         return self._wanted
 
@@ -143,6 +165,12 @@ class EventWriter(LogWriter):
 
     def _write_nothing(self) -> None:
         self.commit_soon()
+
+    def _on_stored(self, write: Write) -> None:
+        if (extras := write.extras) is not None:
+            has_events = extras.record and extras.record.backend_events
+            if has_events or (extras.checkpoint and "backends" in extras.checkpoint.changed):
+                self.on_backends_changed()
 
     def _take(self) -> Commit:
         state, size = self.commit_state(), self._event_bytes
@@ -160,13 +188,24 @@ class EventWriter(LogWriter):
             applied=state.applied,
             progress=state.progress,
         )
-        if (checkpoint := state.checkpoint) is not None or self._operations:
-            commit.extras = Extras(operations=self._operations or None, checkpoint=checkpoint)
-            commit.total_size += checkpoint.size if checkpoint else 0
-            self._operations = []
+        if state.checkpoint is not None or self._operations or self._backend_events:
+            self._add_extras(commit, state.checkpoint, state.record)
         self._pack_runs(commit)
         self._first = self.next_number
         if self.commands is not None:
             commit.read, commit.read_from = self.commands.cursor, self.commands.read_from
         self._events, self._event_bytes, self._wanted, self._is_full = [], 0, False, False
         return commit
+
+    def _add_extras(
+        self, commit: Commit, checkpoint: Checkpoint | None, record: Record | None
+    ) -> None:
+        if self._backend_events:
+            record = record or Record()
+            record.backend_events = self._backend_events
+        operations = self._operations or None
+        commit.extras = Extras(operations=operations, checkpoint=checkpoint, record=record)
+        commit.total_size += self._backend_bytes + (checkpoint.size if checkpoint else 0)
+        if record and record.transcript:
+            commit.total_size += sum(map(len, record.transcript.values()))
+        self._operations, self._backend_events, self._backend_bytes = [], [], 0

@@ -87,9 +87,12 @@ async def write_all(
         arguments += write.arguments()
         arguments += entries
         if write.extras is not None:
-            extras[index] = write.extras
+            extras[index], count = write.extras, len(keys) - len(write.keys)
             if write.extras.checkpoint is not None:
                 keys += shard.commands(write.session), shard.checkpoint(write.session)
+            if write.extras.record is not None:
+                keys += shard.of_record(write.session)
+            write.extras.keys = len(keys) - count
         if entries and reader is not None:
             copy = Copy(session=write.session, owner=fence.owner)
             if write.size <= _MAX_COPY_BYTES:

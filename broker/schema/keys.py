@@ -59,6 +59,9 @@ class ShardKeys:
         self.mints = f"{self._base}:mints"
         self.ended = f"{self._base}:ended"
         self.totals = f"{self._base}:totals"
+        self.webhooks = f"{self._base}:webhooks"
+        self.webhook_schedule = f"{self._base}:webhook_schedule"
+        self.of_webhooks = [self.webhooks, self.webhook_schedule, self.totals]
         self.reporter = f"{self._base}:reporter"
         self.all_workers = self.presence("")
         """The pub/sub channel that every worker subscribes to, in addition to its own."""
@@ -90,6 +93,22 @@ class ShardKeys:
 
     def summary(self, session_id: str) -> str:
         return f"{self._base}:session:{session_id}:summary"
+
+    def transcript(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:transcript"
+
+    def backends(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:backends"
+
+    def backend_commands(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:backend_commands"
+
+    def backend_events(self, session_id: str) -> str:
+        return f"{self._base}:session:{session_id}:backend_events"
+
+    def of_record(self, session_id: str) -> list[str]:
+        """Return the keys for a commit that has a `Record`."""
+        return [self.transcript(session_id), self.backend_events(session_id), *self.of_webhooks]
 
     def detached(self, model: str) -> str:
         return f"{self._base}:detached:{model}"
@@ -145,4 +164,15 @@ class ShardKeys:
             self.ended,
             self.totals,
             self.displaceable,
+        ]
+
+    def more_of_session(self, session_id: str) -> list[str]:
+        """Return the keys that follow `of_session`, for a script that needs them."""
+        return [
+            self.transcript(session_id),
+            self.backend_events(session_id),
+            self.webhooks,
+            self.webhook_schedule,
+            self.backends(session_id),
+            self.backend_commands(session_id),
         ]

@@ -21,6 +21,13 @@ def check_version(layout: Layout, where: str) -> None:
         )
 
 
+def require_newest(layout: Layout, feature: str) -> None:
+    """Refuse a feature that a process of an earlier release, in the same fleet, would break."""
+    if layout.version < NEWEST:
+        message = f"{feature} needs layout {NEWEST}: run `stayline layout upgrade`"
+        raise StaylineError("old_layout", message)
+
+
 def check_shards(layout: Layout, wanted: int | None, where: str) -> None:
     """Accept the current shard count or an earlier one, so that restarts need no new flags."""
     if wanted not in (None, *counts(layout)):

@@ -54,11 +54,13 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     close: float = 10
     max_length: float | None = 4 * 3600
     timeline_ttl: float = 3600
+    transcript_ttl: float | None = None
+    """How long the transcript is kept after the end. With `None`, no transcript is kept."""
 
     def __post_init__(self) -> None:
         for name in self.__struct_fields__:
             seconds = getattr(self, name)
-            is_disabled = seconds is None and name in ("idle_ttl", "max_length")
+            is_disabled = seconds is None and name in ("idle_ttl", "max_length", "transcript_ttl")
             if not is_disabled and not 0 < seconds < math.inf:
                 raise ValueError(f"{name} must be a positive number of seconds, not {seconds}")
 
@@ -80,6 +82,11 @@ class Lease(Struct, frozen=True, kw_only=True):
     state: Literal["queued", "active", "detached", "ended"]
     reason: str | None = None
     session: str | None = None
+    caller_session: str | None = None
+    has_backends: bool = False
+    webhooks: bool = False
+    transcript_ttl_ms: int | None = None
+    traceparent: str | None = None
 
     generation: int
     gateway: str | None = None

@@ -20,7 +20,9 @@ class Checkpoint(Message, kw_only=True):
     deleted: list[str]
     """The ids of later entries that are no longer needed."""
     session: str | None = None
-    """The session as its client sees it, if that has changed."""
+    """The session's settings in its dialect, if they have changed."""
+    caller_session: str | None = None
+    """The part of `session` that an untrusted caller may see."""
 
     @property
     def size(self) -> int:
@@ -28,10 +30,23 @@ class Checkpoint(Message, kw_only=True):
         return sum(map(len, self.changed.values())) + len(self.session or "")
 
 
+class Record(Message, kw_only=True):
+    """The part of a commit that is not for the caller."""
+
+    transcript: dict[str, str] | None = None
+    backend_events: list[tuple[int, str, str]] | None = None
+    """Each event's number, audience and JSON."""
+    starts: bool = False
+    """Whether to queue the `session.started` webhook, unless that has been done."""
+
+
 class Extras(Message, kw_only=True):
+    keys: int = 2
+    """How many keys the write has."""
     close_reason: str | None = None
     operations: list[Operation] | None = None
     checkpoint: Checkpoint | None = None
+    record: Record | None = None
 
 
 class Batch(Message, kw_only=True):
@@ -52,5 +67,7 @@ class Copy(Message, kw_only=True, gc=False):
     owner: str | None = None
     fence: int | None = None
     """The writer's generation or term. It is set whenever `writer` is."""
+    backends: bool = False
+    """Whether this copy only says that the session's backends have new commands or events."""
     queued_at: float | None = None
     """When the batch was first queued, in seconds on Redis's clock. Only the first copy has it."""

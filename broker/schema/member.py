@@ -17,6 +17,9 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     state: str
     model: str | None = None
     slots: int | None = None
+    adapter_version: str | None = None
+    weight: float | None = None
+    """The percentage of the model's new sessions that this worker gets, if it has a set share."""
     url: str | None = None
     """The URL that a gateway's clients connect to."""
     admin: str | None = None

@@ -61,6 +61,7 @@ class Look(Message, kw_only=True):
     random: int = 0
     """Chooses among the sessions that the worker could equally well be offered."""
     layout: int = 1
+    weight: float | None = None
 
 
 class PostOrder(Message, kw_only=True):
@@ -124,6 +125,9 @@ class Open(ControlCall, kw_only=True):
     max_sessions: int | None = None
     opens_per_minute: int | None = None
     displaceable: bool | None = None
+    transcript_ttl_ms: int | None = None
+    webhooks: bool = False
+    traceparent: str | None = None
 
 
 class Claim(ControlCall, kw_only=True):
@@ -184,6 +188,8 @@ class End(ControlCall, kw_only=True):
     fence: Fence | None = None
     written: int | None = None
     displace: Displace | None = None
+    hangup: bool = False
+    """Whether the application ends the call on purpose, which a client must not see as an error."""
 
 
 class Purge(ControlCall, kw_only=True):
@@ -247,6 +253,8 @@ class Reply(Message, kw_only=True):
     lease: Lease | None = None
     first: int = 0
     entries: list[Any] = []
+    details: dict[str, Any] = {}
+    """The reply of a script about backends. broker/schema/backends.py has its fields."""
     backlog: int = 0
     results: list[WriteResult] = []
     holdings: list[str] = []

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from broker.backends.reader import BackendReader
 from broker.logs.event_writer import EventWriter
 from broker.logs.reader import Deliver
 from broker.schema.lease import Lease, milliseconds
@@ -24,6 +25,17 @@ class Claim(LeaseHolder):
         self.clears_blame = True
         """Whether to clear the session's crash record on finding that the lease was taken away."""
         self.cache = CacheTransfer(services.store, lease.id, self.fence)
+        self.backends = BackendReader(services.store, lease.id, self.fence, self._spawn)
+        writer.on_backends_changed = self.backends.notify_gateways
+        if lease.has_backends:
+            self.backends.read_soon()
+
+    def on_backends_changed(self) -> None:
+        self.backends.read_soon()
+
+    def _lose(self, loss: Loss) -> None:
+        self.backends.stop()
+        super()._lose(loss)
 
     def listen(self, deliver: Deliver, on_loss: Callable[[Loss], None]) -> None:
         self.listen_decoded(deliver, on_loss)

@@ -8,6 +8,7 @@ group commit) pass any exception from one session's code to `fail`, which ends o
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ from broker.logs.group_commit import GroupCommit
 from broker.logs.reader import Deliver, LogReader
 from broker.logs.rewrite_buffer import RewriteBuffers
 from broker.logs.writer import LogWriter
+from broker.monitoring import tracing
 from broker.monitoring.log_context import fences_of
 from broker.monitoring.metrics import LOST_TAILS
 from broker.schema import messages
@@ -86,6 +88,7 @@ class LeaseHolder:
         self._reader: LogReader | None = None
         self._on_loss: Callable[[Loss], None] | None = None
         self._consumed = 0
+        self._began = time.time()
 
     # Reading
 
@@ -119,6 +122,9 @@ class LeaseHolder:
             except Exception as error:
                 self.fail(error)
         self.needs_log = True
+
+    def on_backends_changed(self) -> None:
+        """Called when a backend has joined, left or stored a command. Only a worker acts on it."""
 
     def catch_up(self) -> None:
         """Read the lease, and any entries that the feed has not delivered."""
@@ -192,11 +198,12 @@ class LeaseHolder:
 
     # Leaving
 
-    async def end(self, reason: str, *, retryable: bool = False) -> None:
+    async def end(self, reason: str, *, retryable: bool = False, hangup: bool = False) -> None:
         """End the session. `on_loss` follows, as it does when anyone else ends it."""
         call = messages.End(
             session=self.session_id, reason=reason, retryable=retryable or None, fence=self.fence
         )
+        call.hangup = hangup
         await self._leave(call)
         self.catch_up()
 
@@ -280,6 +287,14 @@ class LeaseHolder:
         self.loss = loss
         self.writer.stop()
         self._services.forget(self)
+        if self.lease.traceparent is not None:
+            # A caller can choose the reason for a close, so the span has only the kind of loss.
+            fields = {
+                f"stayline.{self.fence.counter}": self.fence.number,
+                "stayline.end": loss.kind,
+            }
+            name = "socket" if self._is_gateway else "claim"
+            tracing.add_span(self.lease.traceparent, name, self._began, time.time(), fields)
         if self._reader is not None:
             self._reader.stop()
         if self._on_loss is not None:

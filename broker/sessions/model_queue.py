@@ -56,6 +56,8 @@ class ModelQueue:
         overload: OverloadState,
         services: Callable[[str], ShardServices],
     ) -> None:
+        self.weight: float | None = None
+        """The percentage of new sessions to take. With `None`, the share depends on the slots."""
         self._store = store
         self._process = process
         self._model = model
@@ -94,6 +96,7 @@ class ModelQueue:
         overdue = self._stalled >= _MAX_STALL
         look = messages.Look(process=self._process, used=used, slots=slots, at_least=int(overdue))
         look.lagging, look.random = self._overload.is_lagging, random.getrandbits(30)
+        look.weight = self.weight
         offers = await look_at_shards(self._store, self._model, look)
         queued = sorted((item.score, item.session) for offer in offers for item in offer.queued)
         # Every shard computes the share from the same loads, so take the largest and not the sum.

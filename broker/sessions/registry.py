@@ -1,7 +1,7 @@
 """Tracks the lease holders in one process, and reconciles them with the leases in Redis."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,6 +38,7 @@ class Registry:
         self._spawn = spawn
         # A session briefly has two holders here if its client resumes on the same gateway.
         self._holders: dict[str, list[LeaseHolder]] = {}
+        self._watchers: dict[str, list[Callable[[], None]]] = {}
         self._in_flight: dict[str, list[Acquisition]] = {}
 
     def __len__(self) -> int:
@@ -54,7 +55,24 @@ class Registry:
         if others := [other for other in holders if other is not holder]:
             self._holders[holder.session_id] = others
 
+    @contextmanager
+    def watching_backends(self, session_id: str, on_change: Callable[[], None]) -> Iterator[None]:
+        """During the block, call `on_change` when the session's backends may have new events."""
+        self._watchers.setdefault(session_id, []).append(on_change)
+        try:
+            yield
+        finally:
+            self._watchers[session_id].remove(on_change)
+            if not self._watchers[session_id]:
+                del self._watchers[session_id]
+
     def route(self, copy: Copy) -> None:
+        if copy.backends:
+            for holder in self._holders.get(copy.session, ()):
+                holder.on_backends_changed()
+            for on_change in self._watchers.get(copy.session, ()):
+                on_change()
+            return
         for holder in self._holders.get(copy.session, ()):
             holder.offer(copy)
         if self._in_flight:

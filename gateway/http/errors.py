@@ -15,6 +15,8 @@ _STATUSES = {
     "forbidden": 403,
     "model_not_allowed": 403,
     "model_not_found": 404,
+    "call_not_found": 404,
+    "old_layout": 409,
     "session_resume_conflict": 409,
     "resume_raced": 409,
     "session_resume_expired": 410,

@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from broker import Store
+from broker.schema.layout import require_newest
 from broker.sessions.client_secrets import mint
 from gateway.auth.access import Access, Caller, Grant
 from stayline import StaylineError
@@ -26,6 +27,7 @@ class _Expiry(Struct):
 class _SecretRequest(Struct):
     expires_after: _Expiry | None = None
     session: ga.Session | None = None
+    trusted: bool = True
 
 
 _decoder = msgspec.json.Decoder(_SecretRequest)
@@ -57,6 +59,9 @@ class Rest:
         unknown = unknown_settings(body, requested)
         opening = ga.SessionOpen(session=session.to_duplex(), locked=locked, unknown=unknown)
         opening.session.check_tools()
+        if not requested.trusted:
+            require_newest(self._store.layout, "An untrusted secret")
+            opening.restricted = True
         grant = Grant(key=caller.key, model=session.model, opening=opening)
         limit = caller.rights.opens_per_minute
         value, expires_at = await mint(
@@ -70,8 +75,15 @@ class Rest:
         kind = session.type or "realtime"
         fixed = {"type": kind, "object": ga.SESSION_OBJECTS[kind], "id": secrets.token_hex(12)}
         described = msgspec.to_builtins(session) | fixed
+        # Backends often pass the whole reply on to the page.
+        shown = described if requested.trusted else fixed
         return web.json_response(
-            {"value": value, "expires_at": expires_at, "session": described},
+            {
+                "value": value,
+                "expires_at": expires_at,
+                "session": shown,
+                "trusted": requested.trusted,
+            },
             headers={"Cache-Control": "no-store"},
         )
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
@@ -31,7 +32,7 @@ _HANG_UP_POLL = 0.25
 # Ping times are rounded to a tick, because a separate wakeup would cost more than the ping.
 _TICKS_PER_PING = 100
 # Close codes that end a GA session: no code, a normal close, and a closed browser tab.
-_HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
+HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
 
 
 class Connection:
@@ -40,7 +41,9 @@ class Connection:
         socket: Socket,
         admission: Admission,
         settings: GatewaySettings,
+        on_start_or_end: Callable[[str], None],
     ) -> None:
+        self._on_start_or_end = on_start_or_end
         self._socket = socket
         self._admission = admission
         self._attachment = attachment = admission.attachment
@@ -100,6 +103,7 @@ class Connection:
                 self._ping_timer.cancel()
             loss = self._attachment.loss
             await self._release_session()
+            self._on_start_or_end(self._attachment.session_id)
             if self._socket.prepared:
                 await self._close_socket(loss)
 
@@ -123,7 +127,7 @@ class Connection:
             await self._inbound.handle(self._admission.first_event)
         with suppress(ConnectionError):
             code = await self._inbound.run()
-            self._hung_up = self._is_ga and code in _HANG_UP_CODES and not self.asked_to_resume
+            self._hung_up = self._is_ga and code in HANG_UP_CODES and not self.asked_to_resume
 
     def _schedule_ping(self) -> None:
         interval = self._settings.ping_interval
@@ -155,7 +159,7 @@ class Connection:
         event = {
             "type": "session.resumed" if resumed else "session.created",
             "event_id": f"evt_{secrets.token_hex(8)}",
-            "session": msgspec.Raw(lease.session),
+            "session": msgspec.Raw(lease.caller_session or lease.session),
             "resume_token": attachment.resume_token,
             "attachment_generation": attachment.fence.number,
             "max_event_size": self._settings.max_event_size,
@@ -166,6 +170,7 @@ class Connection:
             event |= {"session_id": lease.id, "last_received_client_event_seq": lease.client_seq}
         else:
             OPENS.labels("ok").inc()
+            self._on_start_or_end(lease.id)
         self._log.info("session resumed" if resumed else "session opened", model=lease.model)
         return msgspec.json.encode(event)
 

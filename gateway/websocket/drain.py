@@ -2,11 +2,11 @@
 
 import asyncio
 import math
+from typing import Protocol
 
 import anyio
 import structlog
-
-from gateway.websocket.connection import Connection
+from aiohttp import web
 
 _log = structlog.get_logger()
 
@@ -16,10 +16,26 @@ _MAX_GAP = 0.05
 _POLL = 0.02
 
 
+class Served(Protocol):
+    """The socket of a caller or of a backend."""
+
+    asked_to_resume: bool
+
+    @property
+    def will_resume(self) -> bool: ...
+
+    @property
+    def unsent_bytes(self) -> int: ...
+
+    def ask_to_resume(self) -> None: ...
+
+    async def run(self, request: web.Request) -> None: ...
+
+
 class Drain:
     """Asks clients that can resume to do so. Serves the others until they leave or the deadline."""
 
-    def __init__(self, sockets: dict[anyio.CancelScope, Connection | None]) -> None:
+    def __init__(self, sockets: dict[anyio.CancelScope, Served | None]) -> None:
         self.done = asyncio.Event()
         self._sockets = sockets
         self._deadline = math.inf

@@ -10,6 +10,7 @@ from aiohttp import WSCloseCode, WSMsgType
 from msgspec.structs import replace
 
 from broker import Attachment, Broker, Quota
+from broker.monitoring import tracing
 from gateway.auth.access import Access, Caller
 from gateway.metrics import OPENS, RESUMES
 from gateway.settings import GatewaySettings
@@ -39,8 +40,14 @@ class Refused(Exception):
 
 class Handshake:
     def __init__(
-        self, broker: Broker, access: Access, settings: GatewaySettings, caller: Caller
+        self,
+        broker: Broker,
+        access: Access,
+        settings: GatewaySettings,
+        caller: Caller,
+        traceparent: str | None,
     ) -> None:
+        self._traceparent = traceparent
         self._broker = broker
         self._access = access
         self._settings = settings
@@ -58,26 +65,38 @@ class Handshake:
 
         The gateway sends that command, unless the client does (`configured`) and has no secret.
         """
-        caller, settings = self._caller, self._settings
+        caller = self._caller
+        opening = caller.grant.opening if caller.grant else _DEFAULT_OPENING
         try:
+            if transcribes_only and opening.restricted and not opening.session.transcribes_only:
+                raise StaylineError("forbidden", "This client secret is not for transcription")
+            attachment = await self._open(await self._access.model_for(caller, requested), dialect)
+        except StaylineError as error:
+            OPENS.labels(error.code).inc()
+            raise
+        if caller.grant is not None or not configured:
+            if transcribes_only:
+                opening = replace(opening, session=replace(opening.session, transcribes_only=True))
+            attachment.append(msgspec.json.encode(opening).decode())
+        return Admission(attachment, None)
+
+    async def _open(self, model: str, dialect: str) -> Attachment:
+        caller, settings = self._caller, self._settings
+        with tracing.first_span("open", self._traceparent) as (traceparent, attributes):
+            attributes |= {"stayline.model": model, "stayline.tenant": caller.tenant}
             attachment = await self._broker.open(
-                await self._access.model_for(caller, requested),
+                model,
                 timeouts=settings.timeouts,
                 queue_limit=settings.queue_limit,
                 tenant=caller.tenant,
                 quota=Quota(caller.rights.max_sessions, caller.rights.opens_per_minute),
                 dialect=dialect,
                 displaceable=True,
+                webhooks=settings.webhook is not None,
+                traceparent=traceparent,
             )
-        except StaylineError as error:
-            OPENS.labels(error.code).inc()
-            raise
-        if caller.grant is not None or not configured:
-            opening = caller.grant.opening if caller.grant else _DEFAULT_OPENING
-            if transcribes_only:
-                opening = replace(opening, session=replace(opening.session, transcribes_only=True))
-            attachment.append(msgspec.json.encode(opening).decode())
-        return Admission(attachment, None)
+            attributes["session.id"] = attachment.session_id
+        return attachment
 
     async def resume(self, request: events.SessionResume) -> Admission:
         cursor = request.last_received_server_event_seq

@@ -18,6 +18,7 @@ _SERVER_REASONS = frozenset(
         *("abandoned", "crash_loop", "engine_error", "input_backpressure", "internal_error"),
         *("disconnect_grace_expired", "idle_ttl_expired", "session_expired", "moved", "displaced"),
         *("operator_close", "resource_exhausted", "state_lost", "worker_unavailable"),
+        *("agent_hangup", "backend_hangup"),
     }
 )
 _MAX_VALUES = 2**18

@@ -140,6 +140,8 @@ class SessionOpen(Struct, tag_field="type", tag="session.open", kw_only=True):
 
     session: SessionConfig
     locked: list[Lockable] = []
+    restricted: bool = False
+    """Whether the client may only speak and type as the user."""
     unknown: dict[str, msgspec.Raw] = {}
     """The secret's settings that `SessionConfig` has no field for."""
 

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from broker import Broker
 from broker.admin.census import Census, is_reporter, take_census
+from broker.records.webhook_queue import Backlog, backlog
 from broker.schema.member import State
 from stayline import StaylineError
 
@@ -25,14 +26,16 @@ async def with_fleet_metrics(own: CollectorRegistry, broker: Broker) -> Collecto
             if broker.ready and await is_reporter(broker.store, broker.process):
                 both = CollectorRegistry(auto_describe=True)
                 both.register(own)
-                both.register(_FleetCollector(await take_census(broker.store)))
+                store = broker.store
+                both.register(_FleetCollector(await take_census(store), await backlog(store)))
                 return both
     return own
 
 
 class _FleetCollector(Collector):
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: Census, webhooks: Backlog) -> None:
         self._census = census
+        self._webhooks = webhooks
 
     def collect(self) -> Iterator[Metric]:
         census = self._census
@@ -58,6 +61,14 @@ class _FleetCollector(Collector):
         for state in ("serving", "draining"):
             gateways.add_metric([state], sum(one.member.state == state for one in census.gateways))
         yield from (sessions, slots, wait, workers, gateways, ends)
+        waiting, oldest, dropped = self._webhooks
+        yield GaugeMetricFamily("stayline_fleet_webhooks", "Undelivered webhooks", waiting)
+        yield GaugeMetricFamily(
+            "stayline_fleet_webhook_oldest_seconds", "Age of the oldest undelivered webhook", oldest
+        )
+        yield CounterMetricFamily(
+            "stayline_fleet_webhooks_dropped", "Webhooks that were given up", dropped
+        )
 
 
 def _gauge(name: str, help: str, *labels: str) -> GaugeMetricFamily:

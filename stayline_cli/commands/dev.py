@@ -14,6 +14,7 @@ from stayline_cli.flags import (
     flag,
     own_redis_flag,
     prefix_flag,
+    record_flags,
 )
 from stayline_cli.local.child import Child
 from stayline_cli.local.stack import LocalStack, local_stack
@@ -36,6 +37,7 @@ _STOP_TIMEOUT = 5.0
     default=8080,
     help="The first gateway's port. The second gateway uses the next port. 0 picks free ports.",
 )
+@record_flags
 @own_redis_flag
 @prefix_flag
 @asynchronous
@@ -45,6 +47,8 @@ async def dev(
     model: str | None,
     slots: int,
     port: int,
+    webhook_url: str | None,
+    transcript_ttl: float | None,
     redis: str | None,
     prefix: str,
 ) -> None:
@@ -53,12 +57,16 @@ async def dev(
     common = ["--drain-timeout=0"]
     for_workers = [f"--model={model}", f"--slots={slots}", *common]
     for_workers += [f"--option={key}={value}" for key, value in options.items()]
+    for_gateways = [f"--default-model={model}", *common]
+    for_gateways += [f"--transcript-ttl={transcript_ttl}"] if transcript_ttl else []
     logs = _Logs(progress := ProgressLine())
     async with local_stack(redis, prefix=prefix, on_line=logs.show) as stack:
+        if webhook_url is not None:
+            stack.environment["STAYLINE_WEBHOOK_URL"] = webhook_url
         with progress:
             progress.update("Starting the gateways")
             for number in (port, port and port + 1):
-                await stack.gateway(f"--port={number}", f"--default-model={model}", *common)
+                await stack.gateway(f"--port={number}", *for_gateways)
             # Start the workers one at a time, so that the model is downloaded only once.
             for count in (1, 2):
                 progress.update(f"Loading {adapter} in worker {count} of 2")

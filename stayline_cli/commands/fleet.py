@@ -16,6 +16,16 @@ from stayline_cli.running import asynchronous
 from stayline_cli.terminal import ProgressLine, show_json, show_table
 
 _POLL = 0.05
+_WORKER_COLUMNS = (
+    "name",
+    "model",
+    "state",
+    "slots",
+    "used",
+    "version",
+    "adapter_version",
+    "weight",
+)
 
 
 def _list_command(role: Role, columns: Sequence[str]) -> click.Command:
@@ -83,7 +93,7 @@ workers = click.Group(
     "workers",
     help="List and drain workers, put them to sleep and wake them.",
     commands=[
-        _list_command("worker", ("name", "model", "state", "slots", "used", "version")),
+        _list_command("worker", _WORKER_COLUMNS),
         _order_command("worker", "drain", "Make workers hand over their sessions and exit."),
         _order_command("worker", "sleep", "Make workers hand over sessions and free the GPU."),
         _order_command("worker", "wake", "Make sleeping workers serve again."),

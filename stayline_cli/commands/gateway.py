@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Any
 
@@ -5,17 +6,20 @@ import anyio
 import click
 
 from broker import Timeouts, join
+from broker.schema.layout import require_newest
 from gateway.auth.access import host_of, is_loopback
 from gateway.auth.keys import Keys
 from gateway.server import Gateway
-from gateway.settings import GatewaySettings
+from gateway.settings import GatewaySettings, WebhookTarget
 from stayline_cli.admin.console import Console
 from stayline_cli.admin.guard import Guard
-from stayline_cli.flags import COUNT, PORT, ModelName, Seconds, flag
+from stayline_cli.flags import COUNT, PORT, ModelName, Seconds, flag, record_flags
 from stayline_cli.listening import listening, tls_context
 from stayline_cli.server import Server, ServerFlags, server_flags
 
 _DEFAULTS = GatewaySettings()
+# A webhook is retried for this long.
+_WEBHOOK_TRANSCRIPT_TTL = 24 * 3600
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -89,6 +93,7 @@ def _as_url(_: click.Context, __: click.Parameter, url: str | None) -> str | Non
     default=_DEFAULTS.timeouts.timeline_ttl,
     help="How long a session's timeline and metadata are kept after it ends.",
 )
+@record_flags
 @flag("--public-url", callback=_as_url, help="The URL that the console calls. Default: --host.")
 @flag("--admin-token", help="The console's password. Prefer setting STAYLINE_ADMIN_TOKEN.")
 @server_flags(admin_port=9080)
@@ -111,6 +116,8 @@ def gateway(
     max_event_rate: int,
     max_event_size: int,
     timeline_ttl: float,
+    webhook_url: str | None,
+    transcript_ttl: float | None,
     public_url: str | None,
     admin_token: str | None,
     **common: Any,
@@ -124,9 +131,11 @@ def gateway(
         )
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert.")
+    secret = os.environ.get("STAYLINE_WEBHOOK_SECRET", "")
+    webhook = WebhookTarget(webhook_url, secret) if webhook_url else None
     keys = Keys(keys_file) if keys_file else None
     tls = tls_context(tls_cert, tls_key) if tls_cert else None
-    server = Server(flags := ServerFlags(**common))
+    server = Server(flags := ServerFlags(**common), "gateway")
     Console(server.admin, Guard(flags.admin_host, admin_token or None), needs_key=bool(keys))
     settings = GatewaySettings(
         timeouts=Timeouts(
@@ -136,7 +145,9 @@ def gateway(
             takeover=takeover_timeout,
             max_length=max_session_length,
             timeline_ttl=timeline_ttl,
+            transcript_ttl=transcript_ttl or (_WEBHOOK_TRANSCRIPT_TTL if webhook else None),
         ),
+        webhook=webhook,
         default_model=default_model,
         queue_limit=queue_limit,
         drain_timeout=flags.drain_timeout,
@@ -161,6 +172,8 @@ def gateway(
             ) as broker,
             anyio.create_task_group() as tasks,
         ):
+            if settings.timeouts.transcript_ttl:
+                require_newest(store.layout, "--webhook-url" if webhook else "--transcript-ttl")
             service = Gateway(broker, settings, tasks, keys)
             async with listening(
                 service.app, host, port, "--port", pre_auth_limit=service.pre_auth_limit, tls=tls

@@ -8,7 +8,8 @@ import click
 from broker import open_store
 from broker.admin import directory
 from broker.admin.timeline import timeline_of
-from stayline import events
+from broker.records.transcript import read_transcript
+from stayline import StaylineError, events
 from stayline_cli import views
 from stayline_cli.flags import COUNT, flag, json_flag, redis_flags
 from stayline_cli.running import asynchronous
@@ -86,6 +87,29 @@ async def show(session_id: str, redis: str, prefix: str, as_json: bool) -> None:
 @sessions.command()
 @click.argument("session_id", metavar="ID")
 @redis_flags
+@json_flag
+@asynchronous
+async def transcript(session_id: str, redis: str, prefix: str, as_json: bool) -> None:
+    """Print the transcript of a live or an ended session."""
+    async with open_store(redis, prefix=prefix, create=False) as store:
+        found = await read_transcript(store, session_id)
+    if found is None:
+        raise StaylineError(
+            "no_transcript",
+            "That session has no transcript. One is kept only if its gateway has --transcript-ttl "
+            "or --webhook-url, and only until it expires or is purged",
+        )
+    if as_json:
+        return show_json(views.of_transcript(found))
+    for line in found.lines:
+        words = f"{line.name}({line.arguments})" if line.name else line.text
+        is_cut = line.role == "assistant" and (line.incomplete or line.generated)
+        say(f"{line.role + ':':10} {words}{' [cut short]' if is_cut else ''}")
+
+
+@sessions.command()
+@click.argument("session_id", metavar="ID")
+@redis_flags
 @asynchronous
 async def tail(session_id: str, redis: str, prefix: str) -> None:
     """Follow a session until it ends. Prints its events as JSON lines, without audio."""
@@ -114,7 +138,9 @@ def _without_audio(event: dict[str, Any]) -> dict[str, Any]:
 
 @sessions.command()
 @click.argument("session_id", metavar="ID")
-@click.option("--purge", is_flag=True, help="Also delete the conversation and the metadata.")
+@click.option(
+    "--purge", is_flag=True, help="Also delete the conversation, its transcript and the metadata."
+)
 @redis_flags
 @asynchronous
 async def close(session_id: str, purge: bool, redis: str, prefix: str) -> None:

@@ -4,7 +4,7 @@ import anyio
 import click
 
 from broker import join
-from stayline_cli.flags import COUNT, ModelName, Seconds, adapter_options, flag
+from stayline_cli.flags import COUNT, ModelName, Percent, Seconds, adapter_options, flag
 from stayline_cli.server import Server, ServerFlags, server_flags
 from workers import loader
 from workers.audio.end_of_turn import EndOfTurn
@@ -25,6 +25,12 @@ _DEFAULTS = WorkerSettings(model="")
     help="The model name that clients request.",
 )
 @flag("--slots", type=COUNT, default=_DEFAULTS.slots, help="Maximum concurrent sessions.")
+@flag(
+    "--weight",
+    type=Percent(),
+    show_default="a share in proportion to --slots",
+    help="The percentage of the model's new sessions to take, such as 5 for a canary.",
+)
 @flag(
     "--step-timeout",
     type=Seconds(least=0.1),
@@ -55,6 +61,7 @@ def worker(
     options: dict[str, str],
     model: str | None,
     slots: int,
+    weight: float | None,
     step_timeout: float,
     vad: Choice,
     turn_model: str | None,
@@ -62,7 +69,7 @@ def worker(
     **common: Any,
 ) -> None:
     """Start a worker, which loads a model and runs its sessions."""
-    server = Server(flags := ServerFlags(**common))
+    server = Server(flags := ServerFlags(**common), "worker")
 
     async def main() -> None:
         built = loader.build(adapter, options)
@@ -71,6 +78,7 @@ def worker(
             settings = WorkerSettings(
                 model=model or loader.default_model(adapter),
                 slots=slots,
+                weight=weight,
                 step_timeout=step_timeout,
                 vad=vad,
                 end_of_turn=_end_of_turn(turn_model),

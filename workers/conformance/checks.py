@@ -26,6 +26,8 @@ from workers.session.responder import CANCEL_TIMEOUT
 
 _TICK = 0.01
 _MAX_STALL = 0.5
+# How long to wait for an action from a task that `on_open` has started.
+_ACTION_DELAY = 0.1
 
 _Condition = Callable[[Sequence[Chunk]], bool]
 
@@ -60,7 +62,8 @@ class Checks:
             await load(adapter, self._context)
         yield Finding("load", True, "loaded")
         watching = asyncio.create_task(self._watch_loop())
-        for check in (self.respond, self.cancel, self.snapshot, self.takeover, self.close):
+        checks = (self.respond, self.cancel, self.snapshot, self.takeover, self.actions, self.close)
+        for check in checks:
             yield await self._run_check(check)
         watching.cancel()
         yield await self._run_check(self.event_loop)
@@ -245,6 +248,27 @@ class Checks:
             # This is no failure, because the model may really have read its prompt twice.
             return f", but {usage.input_tokens} input tokens instead of {wanted.input_tokens}"
         return ", and the same usage"
+
+    async def actions(self) -> str:
+        session = SimulatedSession(self._adapter, self._speech)
+        await session.open()
+        await asyncio.sleep(_ACTION_DELAY)
+        if not (session.requests or session.added):
+            await session.close()
+            return "the adapter does not act when a session opens"
+        snapshot = await self._snapshot(session, "checkpoint")
+        for request in session.requests[:]:
+            await session.answer(chunks := list[Chunk](), request=request)
+            if not has_output(chunks):
+                raise Failed("a response that the adapter asked for had no output")
+        successor = await self._move(session, snapshot, None, drained=False)
+        await asyncio.sleep(_ACTION_DELAY)
+        await successor.close()
+        if successor.requests:
+            raise Failed("a takeover repeats a response: pass `once` to create_response")
+        if successor.added:
+            raise Failed("a takeover repeats an item: give add_item the same id on every worker")
+        return "did not repeat its opening actions after a takeover"
 
     async def close(self) -> str:
         before = asyncio.all_tasks()

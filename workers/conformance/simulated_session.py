@@ -1,5 +1,6 @@
 """Simulates one session, calling an adapter's hooks in the same order as the runtime."""
 
+import asyncio
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -24,9 +25,17 @@ from stayline import (
     Usage,
 )
 from workers.audio.conversion import join
+from workers.dialogue.adapter_actions import (
+    check_reason,
+    check_reports_speech,
+    checked_item,
+    checked_request,
+)
 from workers.dialogue.chunks import check_chunk, plain_text
+from workers.state.session_state import ResponseRequest
 
 _FRAME_SECONDS = 0.1
+_NO_REQUEST = ResponseRequest()
 
 
 def progress_of(chunks: Sequence[Chunk]) -> Progress:
@@ -64,9 +73,43 @@ class SimulatedSession:
         self.settings = Settings(modalities=adapter.capabilities.output_modalities)
         self.conversation: list[Item] = []
         self.response_id = self.request_id = ""
+        self.requests: list[ResponseRequest] = []
+        """The responses that the adapter has asked for on this worker."""
+        self.added: list[Item] = []
+        self._once: set[str] = set()
         self._adapter = adapter
         self._speech = join([speech], adapter.capabilities.input_format)
         self._live: list[Audio | Item] = []
+
+    def create_response(
+        self, *, text: str | None = None, instructions: str | None = None, once: str | None = None
+    ) -> None:
+        request = checked_request(text, instructions, once)
+        if once not in self._once:
+            self._once.update([once] if once else [])
+            self.requests.append(request)
+
+    def cancel_response(self) -> None:
+        asyncio.get_running_loop()
+
+    def speech_started(self) -> None:
+        check_reports_speech(self._adapter.capabilities)
+
+    def speech_stopped(self, transcript: str = "") -> None:
+        check_reports_speech(self._adapter.capabilities)
+        plain_text(transcript)
+
+    def add_item(self, item: Item) -> None:
+        item = checked_item(item)
+        if all(other.id != item.id for other in self.conversation):
+            self.conversation.append(item)
+            self.added.append(item)
+
+    async def checkpoint(self) -> None:
+        await asyncio.sleep(0)
+
+    def hang_up(self, reason: str = "agent_hangup") -> None:
+        check_reason(reason)
 
     async def open(self) -> None:
         await self._adapter.on_open(SessionContext(session=self))
@@ -99,6 +142,7 @@ class SimulatedSession:
         *,
         only_begin: bool = False,
         until: Callable[[Sequence[Chunk]], bool] = has_output,
+        request: ResponseRequest = _NO_REQUEST,
     ) -> None:
         """Append one response's output to `chunks`. `only_begin` stops once `until` is true."""
         if progress is None:
@@ -109,7 +153,8 @@ class SimulatedSession:
             response_id=self.response_id,
             request_id=self.request_id,
             history=tuple(self.conversation),
-            instructions="",
+            instructions=request.instructions or "",
+            text=request.text,
             modalities=self.settings.modalities,
             progress=progress or Progress(),
             input=self._input(),
@@ -141,6 +186,7 @@ class SimulatedSession:
         successor = SimulatedSession(adapter, self._speech)
         successor.id, successor.response_id = self.id, self.response_id
         successor.conversation, successor._live = list(self.conversation), list(self._live)
+        successor._once = set(self._once)
         return successor
 
     async def close(self, reason: str = "client_close") -> None:

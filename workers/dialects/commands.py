@@ -5,6 +5,7 @@ from contextlib import suppress
 import msgspec
 
 from broker.schema import pieces
+from broker.schema.backends import StoredCommand
 from broker.schema.entries import Decoded, LoggedAppend
 from stayline import StaylineError, events
 from stayline.events import ga
@@ -30,6 +31,8 @@ class Command(msgspec.Struct, frozen=True, gc=False):
     """Set if the entry is one piece of a large event."""
     unknown: dict[str, msgspec.Raw] | None = None
     """The event's settings that the parser has no field for."""
+    backend: str | None = None
+    """The id of the backend that sent the command. `number` then counts that backend's commands."""
 
 
 class _Identified(msgspec.Struct):
@@ -54,6 +57,19 @@ def read_command(number: int, entry: Decoded | None, dialect: str) -> Command:
         event = _SIGNALS[event.event](event_id=event.event_id)
     header, unknown = pieces.header_of(entry), unknown_settings(entry, parsed)
     return Command(number, len(entry), event, event.event_id, header, unknown)
+
+
+def read_backend_command(stored: StoredCommand) -> Command:
+    """Parse a backend's command, which is in the GA dialect whatever the caller's dialect is."""
+    if not stored.body:
+        return Command(stored.number, 0, None, backend=stored.backend)
+    try:
+        parsed = ga.parse_command(stored.body)
+        event: events.ClientEvent | StaylineError = ga.to_duplex(parsed)
+        event_id, unknown = parsed.event_id, unknown_settings(stored.body, parsed)
+    except StaylineError as error:
+        event, event_id, unknown = error, _event_id(stored.body), None
+    return Command(stored.number, len(stored.body), event, event_id, None, unknown, stored.backend)
 
 
 def _event_id(entry: str) -> str | None:

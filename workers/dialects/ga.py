@@ -61,13 +61,13 @@ class Ga(Dialect):
         kind = "transcription" if settings.transcribes_only else "realtime"
         session = {"type": kind, "object": SESSION_OBJECTS[kind], "id": self.session_id}
         input = {
-            "format": _format(settings.input_format),
+            **_format(settings.input_format),
             "transcription": settings.transcription,
             "turn_detection": events.TurnDetectionConfig.of(settings.turn_detection),
         }
         if settings.transcribes_only:
             return session | {"audio": {"input": input}}
-        output = {"format": _format(settings.output_format), "speed": settings.speed}
+        output = {**_format(settings.output_format), "speed": settings.speed}
         return session | {
             "model": self.model,
             "output_modalities": ["audio" if "audio" in settings.modalities else "text"],
@@ -96,14 +96,14 @@ class Ga(Dialect):
     def response_failed(self, error: StaylineError) -> None:
         """Send no `error` event, because Pipecat would end the whole call."""
 
-    def error(self, error: StaylineError, command: Command | None = None) -> None:
+    def error_event(self, error: StaylineError, command: Command | None) -> events.Error:
         code, message = _CODES.get(error.code, error.code), error.message
         if code == "item_not_found" and command is not None:
             code = _NOT_FOUND_CODES.get(type(command.event), code)
         elif code == "response_cancel_not_active":
             # LiveKit recognises this error by its text.
             message = f"Cancellation failed: {message}"
-        super().error(StaylineError(code, message, retryable=error.retryable), command)
+        return super().error_event(StaylineError(code, message, retryable=error.retryable), command)
 
     def rendered(self, duplex_events: Iterable[events.ServerEvent]) -> Iterator[events.ServerEvent]:
         for event in duplex_events:
@@ -115,6 +115,10 @@ class Ga(Dialect):
                 yield event
 
 
-def _format(format: AudioFormat) -> object:
-    (name,) = (name for name, known in FORMATS.items() if known.encoding == format.encoding)
-    return {"type": name} | ({"rate": format.sample_rate} if name == "audio/pcm" else {})
+def _format(format: AudioFormat) -> dict[str, object]:
+    """Return the `format` field. A backend gets none for a duplex format that GA cannot name."""
+    for name, known in FORMATS.items():
+        if known == format:
+            rate = {"rate": format.sample_rate} if name == "audio/pcm" else {}
+            return {"format": {"type": name, **rate}}
+    return {}

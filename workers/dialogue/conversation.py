@@ -30,6 +30,8 @@ class Conversation:
     def __init__(self, state: State) -> None:
         self.unjoined: dict[int, list[Audio]] = {}
         """Speech that is still in separate frames. Joining can be slow, so a thread does it."""
+        self.deleted_unsaved: dict[int, Entry] = {}
+        """Entries that were changed and then deleted since the last checkpoint."""
         self._state = state
         self._entries = state.entries
         self._changed = state.changed_keys
@@ -88,7 +90,27 @@ class Conversation:
 
     def id_before(self, item_id: str) -> str | None:
         earlier = dropwhile(lambda e: e.item.id != item_id, reversed(self._entries.values()))
-        return next((e.item.id for e in earlier if not e.hidden and e.item.id != item_id), None)
+        return next(
+            (e.item.id for e in earlier if self._is_shown(e) and e.item.id != item_id), None
+        )
+
+    def is_private(self, item: Item) -> bool:
+        """Return whether the caller is never told of the item."""
+        is_internal = item.call is not None or item.role in ("tool", "system")
+        return is_internal and (item.from_adapter or self._state.turn.restricted)
+
+    def _is_shown(self, entry: Entry) -> bool:
+        return not (entry.hidden or self.is_private(entry.item))
+
+    def open_calls(self) -> list[Item]:
+        """Return the function calls that have no output yet."""
+        calls: dict[tuple[str | None, bool], Item] = {}
+        for item in self.finished:
+            if item.call is not None:
+                calls[item.call.call_id, item.from_adapter] = item
+            elif item.role == "tool":
+                calls.pop((item.call_id, item.from_adapter), None)
+        return list(calls.values())
 
     def last_answer(self) -> Item | None:
         entries = reversed(self._entries.values())
@@ -138,11 +160,13 @@ class Conversation:
             if oldest is None:
                 return
             self.delete(oldest.item.id)
-            if not oldest.hidden:
+            if self._is_shown(oldest):
                 yield oldest.item.id
 
     def delete(self, item_id: str) -> None:
         key = self._keys.pop(item_id)
+        if key in self._changed:
+            self.deleted_unsaved[key] = self._entries[key]
         self._forget_speech(key)
         self._characters -= _characters(self._entries.pop(key))
         self._changed.add(key)

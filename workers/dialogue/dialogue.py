@@ -4,23 +4,24 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import Raw
-from msgspec.structs import replace
 
 from broker.schema.entries import LoggedAppend
 from broker.schema.pieces import Header
-from stayline import Audio, Item, Settings, StaylineError, events
+from stayline import Audio, Item, StaylineError, events
 from stayline.events.ga import SessionOpen
 from workers.audio.vad import Scored
 from workers.dialects.commands import Command, Interruption
 from workers.dialects.dialect import Dialect
 from workers.dialects.responses import Ending
-from workers.dialogue import optional_settings, settings
+from workers.dialogue import restrictions, settings
+from workers.dialogue.adapter_actions import AdapterActions
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.input_buffer import BUFFER_SECONDS, InputBuffer
 from workers.dialogue.item_commands import ItemCommands
 from workers.dialogue.playback_clock import set_unplayed
 from workers.dialogue.response_output import ResponseOutput, new_response
 from workers.dialogue.response_requests import ResponseRequests
+from workers.dialogue.settings_commands import SettingsCommands
 from workers.dialogue.turns.interruptions import Interruptions
 from workers.dialogue.turns.transcripts import Transcripts
 from workers.dialogue.turns.turn_taking import TurnTaking
@@ -51,6 +52,9 @@ class Dialogue:
             state, conversation, input_buffer, interruptions, items, dialect
         )
         self.transcripts = Transcripts(state, conversation, self.turn_taking, dialect)
+        self.actions = AdapterActions(state, conversation, output, items, self.turn_taking, dialect)
+        self._settings = SettingsCommands(state, self.turn_taking, dialect)
+        dialect.is_restricted = state.turn.restricted
         self._turn = state.turn
         self._dialect = dialect
         self._capabilities = dialect.capabilities
@@ -58,19 +62,26 @@ class Dialogue:
 
     def apply(self, command: Command, scored: Scored = ()) -> None:
         """Apply a command. If it is rejected, emit an `error` event."""
-        self.applied = command.number
-        if isinstance(command.event, SessionOpen):
+        event, unknown, backend = command.event, command.unknown, command.backend
+        if backend is None:
+            self.applied = command.number
+        if isinstance(event, SessionOpen):
             # Let an error here end the session, which must not run without its locked settings.
-            return self._open(command.event)
-        if command.event is None or command.number <= self._turn.rejected_through:
+            return self._settings.open(event)
+        if event is None or (backend is None and command.number <= self._turn.rejected_through):
             return None
         try:
-            if isinstance(command.event, StaylineError):
-                raise command.event
+            if isinstance(event, StaylineError):
+                raise event
+            if backend is not None:
+                restrictions.check_from_backend(event)
+            elif self._turn.restricted:
+                event = restrictions.allowed_part(event, unknown, self.state, self._dialect)
+                unknown = None
             if command.header is None:
-                self._apply(command.event, scored, command.unknown)
+                self._apply(event, scored, unknown, backend)
             else:
-                self._apply_piece(command.event, command.header, scored)
+                self._apply_piece(event, command.header, scored)
         except StaylineError as error:
             self._dialect.error(error, command)
 
@@ -83,7 +94,7 @@ class Dialogue:
         if isinstance(event, events.ItemCreate):
             speech = buffer.take_item_audio()
             self._check_open(event)
-            return self.items.create(event, (speech, piece.audio_bytes))
+            return self.items.create(event, None, (speech, piece.audio_bytes))
         try:
             if piece.index == 0 and isinstance(event, events.InputAppend):
                 self._check_open(event)
@@ -100,7 +111,11 @@ class Dialogue:
             raise StaylineError("session_closed", "The session is closing")
 
     def _apply(
-        self, event: events.ClientEvent, scored: Scored, unknown: Mapping[str, Raw] | None = None
+        self,
+        event: events.ClientEvent,
+        scored: Scored,
+        unknown: Mapping[str, Raw] | None = None,
+        backend: str | None = None,
     ) -> None:
         if self._turn.closing:
             self._check_open(event)
@@ -115,23 +130,24 @@ class Dialogue:
                 self.input_buffer.clear()
                 self._dialect.emit(events.InputCleared())
             case events.ItemCreate():
-                self.items.create(event)
+                self.items.create(event, backend)
             case events.ItemRetrieve():
-                self.items.retrieve(event)
+                self.items.retrieve(event, backend)
             case events.ItemDelete():
-                self.items.delete(event)
+                self.items.delete(event, backend)
             case events.ItemTruncate():
                 self.items.truncate(event)
             case events.PlaybackAck():
                 self.items.played(event)
             case events.ResponseCreate():
-                self.requests.create(event.response or events.ResponseConfig(), unknown or {})
+                config = event.response or events.ResponseConfig()
+                self.requests.create(config, unknown or {}, backend)
             case events.ResponseCancel(response_id=str(id)) if id in self.state.parallel:
                 self.requests.end_parallel(id, Ending("cancelled", "client_cancelled"))
             case events.ResponseCancel() | events.OutputClear() | events.BargeIn():
                 self._interrupt_in_order(event)
             case events.SessionUpdate():
-                self._update(event.session, unknown or {})
+                self._settings.update(event.session, unknown or {}, backend)
             case events.TurnSignal():
                 id, epoch = self._dialect.session_id, self._turn.epoch
                 self._dialect.emit(events.TurnEvent(session_id=id, event=event.event, epoch=epoch))
@@ -139,39 +155,6 @@ class Dialogue:
                 self._turn.closing = self._turn.closing or event.final_reason
             case _:
                 raise StaylineError("unknown_event", "That event is not meant for the model")
-
-    # Settings
-
-    def _open(self, event: SessionOpen) -> None:
-        opening = settings.updated(self.state.settings, event.session, self._capabilities)
-        self._set_settings(opening, event.unknown)
-        self._turn.locked = list(event.locked)
-        self._dialect.emit(self._dialect.opened(self.state.settings))
-
-    def _update(self, asked: events.SessionConfig, unknown: Mapping[str, Raw]) -> None:
-        """Apply all changes except those to locked settings. Clients send every setting at once."""
-        current = self.state.settings
-        wanted = settings.updated(current, asked, self._capabilities)
-        if violated := settings.violated(self._turn.locked, current, wanted):
-            allowed = replace(asked, **dict.fromkeys(violated))
-            wanted = settings.updated(current, allowed, self._capabilities)
-        self._set_settings(wanted, unknown)
-        self._dialect.emit(self._dialect.updated(self.state.settings))
-        if violated:
-            raise settings.lock_error(violated)
-
-    def _set_settings(self, wanted: Settings, unknown: Mapping[str, Raw]) -> None:
-        state, turn = self.state, self._turn
-        wanted = optional_settings.with_extra(wanted, unknown, self._dialect)
-        optional_settings.warn_if_ignored(wanted, unknown, self._dialect, turn)
-        if turn.response is not None and state.own_settings is None and wanted != state.settings:
-            # An answer keeps its voice and its instructions to the end, on any worker.
-            state.own_settings = state.settings
-        if wanted.turn_detection != state.settings.turn_detection:
-            turn.idle_since = turn.heard_seconds
-        state.settings = wanted
-        if self.turn_taking.detection is None:
-            turn.speech, turn.run_ms, turn.overlap_ms = None, 0, 0
 
     # Input
 
@@ -201,7 +184,8 @@ class Dialogue:
 
     def _add_audio(self, event: events.InputAppend, audio: Audio, scored: Scored) -> None:
         source = Source(event.entry_id, self.applied) if type(event) is LoggedAppend else None
-        if scored:
+        # A backend or the adapter may have turned detection off since the audio was scored.
+        if scored and self.turn_taking.detection:
             self.turn_taking.append_scored(scored, source)
         elif audio.data:
             self.input_buffer.append(audio, source)
@@ -213,6 +197,10 @@ class Dialogue:
     def next_undecided(self) -> UndecidedInput | None:
         """Derive the next undecided input from the state, so that it survives a takeover."""
         turn = self._turn
+        if turn.hang_up:
+            if turn.response is None:
+                self.input_buffer.skip_live(turn.parts)
+            return None
         wanted = None if turn.answer_waits and turn.response else turn.wants_answer
         if wanted and (item := self.conversation.get(wanted)):
             # A detected turn may be a noise, so its transcript decides whether it gets an answer.

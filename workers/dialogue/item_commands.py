@@ -12,6 +12,7 @@ from workers.dialogue import settings
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.input_buffer import BUFFER_SECONDS, InputBuffer
 from workers.dialogue.playback_clock import set_unplayed
+from workers.dialogue.restrictions import forbidden
 from workers.state.input_history import Span
 from workers.state.session_state import Entry, State, new_id
 
@@ -30,8 +31,11 @@ class ItemCommands:
         self._conversation = conversation
         self._input_buffer = input_buffer
         self._dialect = dialect
+        self._is_private = conversation.is_private
 
-    def create(self, event: events.ItemCreate, pieces: tuple[Span, int] | None = None) -> None:
+    def create(
+        self, event: events.ItemCreate, backend: str | None, pieces: tuple[Span, int] | None = None
+    ) -> None:
         """Add an item. `pieces` is the span and size of audio that arrived before the event."""
         item, after = self._read(event.item), event.previous_item_id
         speech, size = pieces or (None, len(item.audio.data) if item.audio else 0)
@@ -40,44 +44,55 @@ class ItemCommands:
         if format.seconds(size) > BUFFER_SECONDS:
             raise StaylineError("item_too_large", f"An item's audio is at most {BUFFER_SECONDS} s")
         item = replace(item, modality="audio") if size else item
+        characters = self._check(item, backend)
+        if backend and item.role == "tool":
+            self._check_is_open(item.call_id)
         if self._conversation.entry(item.id) is not None:
             raise StaylineError("item_exists", f"There is already an item {item.id!r}")
         if after not in (None, "root"):
-            self._find(after)
-        self._conversation.check_room(self._check(item))
+            self._find(after, backend)
+        self._conversation.check_room(characters)
         if after is not None:
             self._conversation.keep_history()
         entry = Entry(item, speech, in_pieces=speech is not None)
         self.announce(item, self._input_buffer.add_item(entry, after))
         self._state.turn.item_seconds += format.seconds(size)
 
-    def _check(self, item: Item) -> int:
+    def _check(self, item: Item, backend: str | None) -> int:
         """Raise if the client may not add this item. Returns the length of its text."""
-        if item.role == "system" and "instructions" in self._state.turn.locked:
+        turn = self._state.turn
+        if not backend and turn.restricted and item.role != "user":
+            raise forbidden("add only user messages")
+        if not backend and item.role == "system" and "instructions" in turn.locked:
             raise settings.lock_error(["instructions"])
         if item.role != "tool":
             self._input_buffer.require(item.modality)
-        words = item.call.arguments if item.call else item.text
-        if len(msgspec.json.encode(words)) > _MAX_ITEM_BYTES:
-            raise StaylineError("item_too_large", "An item's text is at most 256 KiB of JSON")
-        return len(words)
+        return checked_length(item)
 
-    def read_input(self, new: events.InputItem) -> str | Item:
+    def _check_is_open(self, call_id: str | None) -> None:
+        """Refuse a second output, because several backends may answer the same call."""
+        calls = (item for item in self._conversation.open_calls() if not item.from_adapter)
+        if not any(item.call and item.call.call_id == call_id for item in calls):
+            message = f"No function call with the id {call_id!r} is waiting for an output"
+            raise StaylineError("invalid_tool_call_id", message)
+
+    def read_input(self, new: events.InputItem, backend: str | None) -> str | Item:
         """Return an item of a response's own input, or its id if it is in the conversation."""
         if new.type == "item_reference":
-            return self._find(_required_field(new, "id")).id
+            return self._find(_required_field(new, "id"), backend).id
         if (item := self._read(new)).audio is not None:
             message = "A response's input cannot hold audio: add the item, and refer to its id"
             raise StaylineError("invalid_input_modality", message)
-        self._check(item)
+        self._check(item, backend)
         return replace(item, id=new_id("item"))
 
     def announce(self, item: Item, evicted: list[str]) -> None:
         info, previous = item_info(item), self._conversation.id_before(item.id)
+        self._dialect.emit(*(events.ItemDeleted(item_id=item_id) for item_id in evicted))
         self._dialect.emit(
-            *(events.ItemDeleted(item_id=item_id) for item_id in evicted),
             events.ItemAdded(item=info, previous_item_id=previous),
             events.ItemDone(item=info),
+            private=self._is_private(item),
         )
 
     def _read(self, new: events.NewItem) -> Item:
@@ -97,21 +112,22 @@ class ItemCommands:
         audio = Audio(sound, self._state.settings.input_format) if is_speech else None
         return Item(id=id, role=new.role, modality="text", text=text, audio=audio)
 
-    def retrieve(self, event: events.ItemRetrieve) -> None:
-        self._dialect.emit(events.ItemRetrieved(item=item_info(self._find(event.item_id))))
+    def retrieve(self, event: events.ItemRetrieve, backend: str | None) -> None:
+        item = self._find(event.item_id, backend)
+        self._dialect.reply(backend, events.ItemRetrieved(item=item_info(item)))
 
-    def delete(self, event: events.ItemDelete) -> None:
-        if self._find(event.item_id).status == "in_progress":
+    def delete(self, event: events.ItemDelete, backend: str | None) -> None:
+        if (item := self._find(event.item_id, backend)).status == "in_progress":
             # The running response still needs its entry, so only hide the entry.
             self._conversation.update(event.item_id, hidden=True)
         else:
             self._conversation.keep_history(event.item_id)
             self._conversation.delete(event.item_id)
-        self._dialect.emit(events.ItemDeleted(item_id=event.item_id))
+        self._dialect.emit(events.ItemDeleted(item_id=item.id), private=self._is_private(item))
 
     def truncate(self, event: events.ItemTruncate) -> None:
         """Set an answer's final playback position, clamped to its audio. It may move backwards."""
-        self._find(event.item_id)
+        self._find(event.item_id, None)
         entry = self._conversation.entry(event.item_id)
         if entry is None or not entry.is_answer:
             raise StaylineError("item_not_truncatable", "Only a model's answer can be truncated")
@@ -157,11 +173,18 @@ class ItemCommands:
                 self._state, 0 if stopped else max(total - (item.played_ms or 0) / 1000, 0)
             )
 
-    def _find(self, item_id: str) -> Item:
+    def _find(self, item_id: str, backend: str | None) -> Item:
         entry, item = self._conversation.entry(item_id), self._conversation.get(item_id)
-        if entry is None or item is None or entry.hidden:
-            raise StaylineError("item_not_found", f"There is no item {item_id!r}")
-        return item
+        if entry and item and not entry.hidden and (backend or not self._is_private(item)):
+            return item
+        raise StaylineError("item_not_found", f"There is no item {item_id!r}")
+
+
+def checked_length(item: Item) -> int:
+    words = item.call.arguments if item.call else item.text
+    if len(msgspec.json.encode(words)) > _MAX_ITEM_BYTES:
+        raise StaylineError("item_too_large", "An item's text is at most 256 KiB of JSON")
+    return len(words)
 
 
 def _required_field(item: events.NewItem, field: str) -> str:

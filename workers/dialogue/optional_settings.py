@@ -45,7 +45,11 @@ def warn_if_ignored(
     given = {path for path, value in unknown.items() if value != Raw(b"null")}
     unused = changed.difference(dialect.capabilities.settings)
     unused |= {path for path in given if not _is_extra(path, dialect)}
-    ignored = sorted(unused.difference(turn.warned))
+    warn_once(unused, dialect, turn)
+
+
+def warn_once(fields: set[str], dialect: Dialect, turn: Turn) -> None:
+    ignored = sorted(fields.difference(turn.warned))
     if ignored and len(turn.warned) < _MAX_WARNED:
         turn.warned += ignored
         _log.warning("settings ignored", session=dialect.session_id, fields=ignored)

@@ -15,7 +15,15 @@ def unplayed_seconds(state: State) -> float:
     return max(min(by_input, position.playback_ends_at - time.time()), 0)
 
 
-def set_unplayed(state: State, seconds: float) -> None:
+def add_unplayed(state: State, seconds: float) -> None:
+    position = state.position
+    position.playback_ends_at = round(max(position.playback_ends_at, time.time()) + seconds, 3)
     if state.settings.turn_detection is not None:
-        state.position.playback_ends_heard = round(state.turn.heard_seconds + seconds, 3)
-        state.position.playback_ends_at = round(time.time() + seconds, 3)
+        start = max(position.playback_ends_heard, state.turn.heard_seconds)
+        position.playback_ends_heard = round(start + seconds, 3)
+
+
+def set_unplayed(state: State, seconds: float) -> None:
+    if state.position.playback_ends_at:
+        state.position.playback_ends_at = state.position.playback_ends_heard = 0
+        add_unplayed(state, seconds)

@@ -26,19 +26,19 @@ from workers.dialects.dialect import Dialect
 from workers.dialects.responses import Ending, scope
 from workers.dialogue.conversation import Conversation
 from workers.dialogue.input_buffer import InputBuffer
-from workers.dialogue.playback_clock import set_unplayed, unplayed_seconds
+from workers.dialogue.playback_clock import add_unplayed, set_unplayed
 from workers.state.playback import Mark
-from workers.state.session_state import Entry, OpenResponse, State, new_id
+from workers.state.session_state import Entry, OpenResponse, ResponseRequest, State, Turn, new_id
 
 
 def new_response(settings: Settings, **fields: Any) -> OpenResponse:
     return OpenResponse(id=new_id("resp"), modalities=settings.modalities, **fields)
 
 
-def add_usage(response: OpenResponse, usage: Usage) -> None:
-    response.usage = Usage(
-        input_tokens=response.usage.input_tokens + usage.input_tokens,
-        output_tokens=response.usage.output_tokens + usage.output_tokens,
+def add_usage(total: OpenResponse | Turn, usage: Usage) -> None:
+    total.usage = Usage(
+        input_tokens=total.usage.input_tokens + usage.input_tokens,
+        output_tokens=total.usage.output_tokens + usage.output_tokens,
     )
 
 
@@ -104,6 +104,8 @@ class ResponseOutput:
         self._state.own_settings = None if own == defaults else own
         if response.in_conversation:
             turn.wants_answer = turn.interrupted = None
+            if turn.requests and response.words is None and not response.has_own_input:
+                turn.requests = [each for each in turn.requests if each != ResponseRequest()]
         self._emit(responses.created(response))
         # This entry reserves the response's position, and stays hidden until there is content.
         answer = Item(id=response.item_id, role="assistant", modality="text", status="in_progress")
@@ -136,7 +138,7 @@ class ResponseOutput:
         if self._turn.response is not None:
             self._turn.epoch += 1
             # The client drops its audio too, unless it only wants the next answer sooner.
-            if reason != "superseded" and self._position.playback_ends_at:
+            if reason != "superseded":
                 set_unplayed(self._state, 0)
             self.finish(Ending("cancelled", reason))
 
@@ -162,6 +164,7 @@ class ResponseOutput:
             marks=(*response.marks, self._mark(response)) if spoken else (),
         )
         self._emit(*responses.closing(response, ending))
+        add_usage(self._turn, response.usage)
         self._conversation.drop_old_speech()
         self._input_buffer.skip_live(response.trigger)
         response.end_reason, self._turn.idle_since = ending.reason, self._turn.heard_seconds
@@ -198,8 +201,8 @@ class ResponseOutput:
                 self._position.audio_seconds += format.seconds(len(delta.delta))
                 delta.metadata.audio_duration_ms = round(self._position.audio_seconds * 1000)
                 self._dialect.write_event(delta)
-            if self._tracks_playback:
-                set_unplayed(self._state, unplayed_seconds(self._state) + piece.seconds)
+            if self._tracks_playback or self._turn.hang_up:
+                add_unplayed(self._state, piece.seconds)
 
     def _add_text(self, response: OpenResponse, text: str) -> None:
         if text:
@@ -236,5 +239,5 @@ class ResponseOutput:
         if self._conversation.get(transcript.item_id) is None:
             return
         item = self._conversation.update(transcript.item_id, text=transcript.text)
-        if self._dialect.wants_transcripts(self._state.settings):
-            self._emit(responses.transcribed(item))
+        is_wanted = self._dialect.wants_transcripts(self._state.settings)
+        self._emit(responses.transcribed(item), private=not is_wanted)

@@ -5,6 +5,7 @@ when it is complete, so after a takeover it can simply run again.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -53,13 +54,17 @@ class ResponseRequests:
         self._items = items
         self._dialect = dialect
 
-    def create(self, config: events.ResponseConfig, unknown: Mapping[str, Raw]) -> None:
+    def create(
+        self, config: events.ResponseConfig, unknown: Mapping[str, Raw], backend: str | None
+    ) -> None:
         state, dialect = self._state, self._dialect
+        if state.turn.hang_up:
+            raise StaylineError("session_closed", "The agent is hanging up")
         if state.settings.transcribes_only:
             raise StaylineError("unsupported_parameter", "A transcription session has no responses")
         own = settings.with_response_fields(state.settings, config, dialect.capabilities)
         own = optional_settings.with_extra(own, unknown, dialect)
-        if violated := settings.violated(state.turn.locked, state.settings, own):
+        if not backend and (violated := settings.violated(state.turn.locked, state.settings, own)):
             raise settings.lock_error(violated)
         response = new_response(
             own,
@@ -72,7 +77,8 @@ class ResponseRequests:
                 "This model answers only the conversation: leave out `conversation` and `input`"
             )
             raise StaylineError("unsupported_parameter", message)
-        input = None if config.input is None else tuple(map(self._items.read_input, config.input))
+        read = partial(self._items.read_input, backend=backend)
+        input = None if config.input is None else tuple(map(read, config.input))
         optional_settings.warn_if_ignored(own, unknown, dialect, state.turn)
         if not response.in_conversation and "audio" not in own.modalities:
             whole = tuple(item.id for item in self._conversation.finished)
@@ -89,7 +95,7 @@ class ResponseRequests:
             message = f"At most {_MAX_PARALLEL} responses can run outside the conversation"
             raise StaylineError("response_already_active", message)
         self._state.parallel[parallel.response.id] = parallel
-        self._dialect.emit(responses.created(parallel.response))
+        self._emit(responses.created(parallel.response))
 
     def history_of(self, parallel: ParallelResponse) -> tuple[Item, ...]:
         get = self._conversation.get
@@ -97,7 +103,7 @@ class ResponseRequests:
 
     def complete_parallel(self, response_id: str, chunks: Sequence[Chunk]) -> None:
         parallel = self._state.parallel.pop(response_id)
-        response, emit = replace(parallel.response, calls=[], contents=[]), self._dialect.emit
+        response, emit = replace(parallel.response, calls=[], contents=[]), self._emit
         for chunk in chunks:
             match chunk:
                 case Audio(transcript=text) | Text(text=text):
@@ -111,11 +117,12 @@ class ResponseRequests:
         for call in (chunk for chunk in chunks if isinstance(chunk, FunctionCall)):
             response.calls.append(item := call_item(call))
             emit(*responses.called(response, item, None))
+        add_usage(self._state.turn, response.usage)
         emit(*responses.closing(response, ending_of(response, parallel.settings)))
 
     def _send_text(self, response: OpenResponse) -> None:
         response.contents.append("text")
-        self._dialect.emit(
+        self._emit(
             *responses.message_added(response, None),
             events.PartAdded(part=events.ItemPart(type="text"), **scope(response, "text")),
             events.TextDelta(delta=response.text, **scope(response, "text")),
@@ -124,4 +131,8 @@ class ResponseRequests:
     def end_parallel(self, response_id: str, ending: Ending) -> None:
         response = self._state.parallel.pop(response_id).response
         response.end_reason = ending.reason
-        self._dialect.emit(*responses.closing(response, ending))
+        self._emit(*responses.closing(response, ending))
+
+    def _emit(self, *parallel_events: events.ServerEvent) -> None:
+        # If the caller is untrusted, only a backend can have asked for a parallel response.
+        self._dialect.emit(*parallel_events, private=self._dialect.is_restricted)

@@ -1,19 +1,19 @@
 """Calls an adapter's hooks for one session. `Responder` calls `respond` and `on_interrupt`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import structlog
 
 from broker import Lease
+from broker.sessions.claim import Claim
 from stayline import (
     Adapter,
     CloseContext,
     EngineDead,
     InputContext,
-    Item,
     PlaybackContext,
     RestoreContext,
     SessionContext,
@@ -27,6 +27,7 @@ from workers.dialogue.dialogue import UndecidedInput
 from workers.session.commit_builder import CommitBuilder
 from workers.session.hooks import overrides
 from workers.session.responder import Request
+from workers.session.session_handle import SessionHandle
 from workers.session.watchdog import Watchdog
 from workers.state.session_state import Snapshot
 
@@ -38,32 +39,25 @@ Purpose = Literal["checkpoint", "drain"]
 SNAPSHOT_CAPS: dict[Purpose, int] = {"checkpoint": 2**20, "drain": 8 * 2**20}
 
 
-class AdapterSession:
+class AdapterSession(SessionHandle):
     """Also serves as the `Session` in each hook's context."""
 
     def __init__(
-        self, adapter: Adapter, watchdog: Watchdog, commits: CommitBuilder, lease: Lease
+        self,
+        adapter: Adapter,
+        watchdog: Watchdog,
+        commits: CommitBuilder,
+        claim: Claim,
+        wake: Callable[[], None],
     ) -> None:
-        self.id = lease.id
-        self.model = lease.model
-        self.state: Any = None
+        super().__init__(commits, claim, wake)
         self._adapter = adapter
         self._watchdog = watchdog
-        self._commits = commits
-        self._dialogue = commits.dialogue
         self._notified_settings: Settings | None = self.settings
         self._opened = False
         self.is_replaying = False
         self._dialogue.input_buffer.has_on_input = overrides(adapter, "on_input")
         self._on_input_never_waits = type(adapter).on_input is FrameAdapter.on_input
-
-    @property
-    def settings(self) -> Settings:
-        return self._dialogue.state.settings
-
-    @property
-    def conversation(self) -> Sequence[Item]:
-        return self._dialogue.conversation.finished
 
     async def open_or_restore(self) -> None:
         """Restore the adapter's state from the snapshot, or call `on_open` if that fails."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import NamedTuple
 
+from broker.schema.backends import Waiting
 from broker.schema.entries import Decoded, LoggedAppend
 from broker.sessions.claim import Claim
 from stayline import Adapter
@@ -35,6 +36,7 @@ _PAUSE_PER_BYTE = 5e-8
 # A small command can have a large reply, such as an update of a session that has large tools.
 # The session's next command then waits, because a reply costs far more to encode and store.
 _PAUSE_PER_REPLY_BYTE, _MAX_PAUSE = 4e-7, 0.25
+_WAIT_FOR_SETTINGS = 0.5
 
 
 class TurnModels(NamedTuple):
@@ -55,8 +57,10 @@ class CommandLoop:
         models: TurnModels,
     ) -> None:
         self.dialogue = commits.dialogue
-        self.session = AdapterSession(adapter, watchdog, commits, claim.lease)
-        self.responder = Responder(adapter, watchdog, claim, self.dialogue, self.session, inbox)
+        self.session = session = AdapterSession(adapter, watchdog, commits, claim, self._wake)
+        self.responder = Responder(
+            adapter, watchdog, claim, self.dialogue, session, inbox, commits.timer
+        )
         self.side_jobs = SideJobs(adapter, watchdog, claim, self.dialogue, self.session, self._wake)
         self.takes_snapshots = overrides(adapter, "snapshot")
         self.responder.ends_after_snapshot = self.takes_snapshots
@@ -75,20 +79,28 @@ class CommandLoop:
         self._snapshot_due = False
         self._paused_until = 0.0
         self._response_at_snapshot = self.dialogue.state.turn.response
+        self._settings_due_at = time.monotonic() + _WAIT_FOR_SETTINGS
+        self._timer: asyncio.TimerHandle | None = None
         inbox.on_interruption = self._interrupt_early
+        session.snapshots_in = asyncio.current_task() if self.takes_snapshots else None
 
     def stop(self) -> None:
         self._stopping = True
         self._inbox.close()
+        self._claim.backends.stop()
+        self.session.on_stop()
+        if self._timer is not None:
+            self._timer.cancel()
 
     def _wake(self) -> None:
         self.responder.stop_if_ended()
         self._inbox.wake()
 
     async def run(self, replay_through: int) -> str | None:
-        """Return the reason when the client's close takes effect, or `None` after `stop`."""
+        """Return the reason when a close or a hang-up takes effect, or `None` after `stop`."""
         await self._start(replay_through)
         self._inbox.try_append, self._inbox.should_hold = self._try_append, self._score_in_batch
+        self._claim.backends.listen(self._on_backends, self.commits.backends.applied)
         turn = self.dialogue.state.turn
         while not self._stopping:
             for _ in range(_ITERATIONS_PER_YIELD):
@@ -103,6 +115,10 @@ class CommandLoop:
                     await self.session.take_snapshot("checkpoint")
                     self.responder.finish_if_returned()
                     self._response_at_snapshot = turn.response
+                elif self.session.snapshot_requests:
+                    requests = self.session.snapshot_requests[:]
+                    await self.session.take_snapshot("checkpoint")
+                    self.session.answer_snapshot_requests(requests)
                 elif self.dialogue.turn_taking.has_pause_to_judge:
                     await self._judge_pause()
                 elif (undecided := self.dialogue.next_undecided()) is not None:
@@ -110,11 +126,15 @@ class CommandLoop:
                         continue
                     respond = await self.session.should_respond(undecided)
                     # If this loop is stopping, the next worker asks the adapter again.
-                    if not self._stopping:
+                    if not (self._stopping or turn.hang_up):
                         self.dialogue.decide(undecided, respond=respond)
                         self.responder.stop_if_ended()
                 elif turn.closing and turn.response is None and not self.side_jobs:
                     return turn.closing
+                elif turn.requests and self._may_start_request():
+                    self.dialogue.actions.start_request()
+                elif turn.hang_up and self._may_hang_up():
+                    return turn.hang_up.reason
                 elif self.takes_snapshots and self._needs_snapshot():
                     await self.session.take_snapshot("checkpoint")
                 else:
@@ -122,6 +142,29 @@ class CommandLoop:
             # Yield, so that a backlog of commands cannot starve other sessions.
             await asyncio.sleep(0)
         return None
+
+    def _on_backends(self, waiting: Waiting) -> None:
+        self.commits.backends.update(waiting)
+        self._inbox.deliver_from_backends(waiting.commands)
+
+    def _may_start_request(self) -> bool:
+        # A GA client chooses its audio format only after the session has opened.
+        is_unconfigured = self.dialogue.applied == 1 and self._claim.lease.dialect == "ga"
+        if is_unconfigured and not self._has_passed(self._settings_due_at - time.monotonic()):
+            return False
+        return self.dialogue.actions.may_start_request
+
+    def _may_hang_up(self) -> bool:
+        wait = self.dialogue.actions.seconds_until_hang_up(is_busy=bool(self.side_jobs))
+        return self._has_passed(wait)
+
+    def _has_passed(self, seconds_from_now: float) -> bool:
+        """Return whether a moment has passed. If it has not, wake the loop at that moment."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if seconds_from_now > 0:
+            self._timer = asyncio.get_running_loop().call_later(seconds_from_now, self._inbox.wake)
+        return seconds_from_now <= 0
 
     async def _start(self, replay_through: int) -> None:
         if self.dialogue.applied == 0:
@@ -172,12 +215,13 @@ class CommandLoop:
 
     def _apply_scored(self) -> bool:
         command = self._inbox.take()
-        return self.commits.apply(command, self._scored.pop(command.number, ()))
+        scored = () if command.backend else self._scored.pop(command.number, ())
+        return self.commits.apply(command, scored)
 
     async def _score_next(self) -> None:
         """Score the next command for speech, if it is an append that has no scores yet."""
         command, score = self._inbox.peek(), self._scorer.score
-        if command.number in self._scored:
+        if command.backend or command.number in self._scored:
             return
         if (audio := self.dialogue.audio_to_score(command.event)) is None:
             return

@@ -7,17 +7,19 @@ import msgspec
 from msgspec.structs import replace
 
 from broker.logs.event_writer import CommitState
-from broker.schema.log_messages import Checkpoint
+from broker.schema.log_messages import Checkpoint, Record
 from broker.sessions.claim import Claim
 from stayline import Capabilities, Usage, events
 from workers.audio.vad import Scored
 from workers.dialects.commands import Command
 from workers.dialects.duplex import Duplex
 from workers.dialects.ga import Ga
+from workers.dialects.redaction import redacted_settings
 from workers.dialects.responses import Ending, closing
 from workers.dialogue.dialogue import Dialogue
-from workers.metrics import RESPONSES
+from workers.session.backends import Backends
 from workers.session.response_timer import ResponseTimer
+from workers.session.transcript_writer import TranscriptWriter
 from workers.state.checkpoint import Differ, Restored, encode
 from workers.state.session_state import OpenResponse, State
 
@@ -60,14 +62,21 @@ class CommitBuilder:
         self.dialect = kind(claim.session_id, claim.lease.model, capabilities, self._emit)
         state = stored.state if stored else State(settings=self.dialect.initial_settings())
         self.dialogue = Dialogue(state, self.dialect, claim.lease.commands_checkpointed)
-        self._timer = ResponseTimer(state, claim.lease.claimed_at or 0)
+        self.timer = self.dialect.timer = ResponseTimer(state, claim.lease)
+        self.backends = Backends(self.dialogue, self.dialect, claim.writer, self.checkpoint_soon)
+        self._transcript = (
+            TranscriptWriter(self.dialogue) if claim.lease.transcript_ttl_ms else None
+        )
+        self._has_webhooks = claim.lease.webhooks
         claim.writer.commit_state = self._commit_state
         self.dialogue.turn_taking.on_change = self.checkpoint_soon
 
     def apply(self, command: Command, scored: Scored) -> bool:
         """Apply a command, and return whether a snapshot is due."""
         self.dialogue.apply(command, scored)
-        if isinstance(command.event, events.InputAppend):
+        if command.backend is not None:
+            self.backends.note_applied(command.backend, command.number)
+        elif isinstance(command.event, events.InputAppend):
             return self.count_append(command.size)
         self._unsaved_bytes += command.size
         # A client is waiting for the reply.
@@ -100,23 +109,27 @@ class CommitBuilder:
     def _emit(self, event: events.ServerEvent) -> None:
         # Every event that a client sees must survive a takeover. Audio needs only the position.
         if type(event) is events.AudioDelta:
+            if self.backends.want_audio:
+                self.backends.emit_audio(event)
             return self._writer.emit_audio(event)
         self._writer.emit(event)
         self._checkpoint_due = True
-        self._timer.note(event)
-        if isinstance(event, events.ResponseDone):
-            RESPONSES.labels(event.response.status).inc()
 
     def _commit_state(self) -> CommitState:
-        checkpoint = self._checkpoint() if self._checkpoint_due else None
-        state = self.dialogue.state
+        state, checkpoint, record = self.dialogue.state, None, None
+        if self._checkpoint_due:
+            lines = self._transcript.changes() if self._transcript else None
+            checkpoint = self._checkpoint()
+            if lines:
+                record = Record(transcript=lines, starts=self._has_webhooks and "metadata" in lines)
         # During a takeover's replay, the turn's total is behind the stored one.
         heard = state.turn.heard_seconds + state.turn.item_seconds
         state.position.heard_seconds = max(heard, state.position.heard_seconds)
         usage = state.turn.response.usage if state.turn.response else _NO_USAGE
         state.position.input_tokens = usage.input_tokens
         state.position.output_tokens = usage.output_tokens
-        return CommitState(self.dialogue.applied, msgspec.json.encode(state.position), checkpoint)
+        progress = msgspec.json.encode(state.position)
+        return CommitState(self.dialogue.applied, progress, checkpoint, record)
 
     def _checkpoint(self) -> Checkpoint:
         self._checkpoint_due, self._unsaved_bytes = False, 0
@@ -125,8 +138,14 @@ class CommitBuilder:
         checkpoint = self._differ.since_last(
             state, dialogue.applied, dialogue.needed_input(), words_in_parts=in_parts
         )
+        dialogue.conversation.deleted_unsaved.clear()
         if "settings" in checkpoint.changed:
             checkpoint.session = encode(self.dialect.session(state.settings))
+            if state.turn.restricted:
+                shown = redacted_settings(state.settings)
+                checkpoint.caller_session = encode(self.dialect.session(shown))
+        if (session := self.backends.changed_session()) is not None:
+            checkpoint.changed["backend_session"] = encode(session)
         response = state.turn.response
         shape = response and (response.id, len(response.contents), len(response.calls))
         key = (shape, *state.parallel)
@@ -137,13 +156,14 @@ class CommitBuilder:
 
     def _closing_events(self, response: OpenResponse | None, words_in_parts: bool) -> str:
         """Return the events to append if the session ends now, one on each line."""
-        running = [parallel.response for parallel in self.dialogue.state.parallel.values()]
+        state = self.dialogue.state
+        running = [each.response for each in state.parallel.values() if not state.turn.restricted]
         if response is not None and words_in_parts:
             running.append(replace(response, transcript=_TRANSCRIPT, text=_TEXT, usage=_USAGE))
         elif response is not None:
             running.append(response)
         all_events = (event for one in running for event in closing(one, _SESSION_ENDED))
-        last_events = list(self.dialect.rendered(all_events))
+        last_events = list(self.dialect.for_caller(all_events))
         for index, event in enumerate(last_events):
             event.event_id = f"evt_end_{index}"
         lines = "\n".join(map(encode, last_events))

@@ -14,6 +14,13 @@ def overrides(adapter: Adapter, method: str) -> bool:
     return own is not getattr(Adapter, method) and not only_shares_name(type(adapter), method)
 
 
+def version_of(adapter: Adapter) -> str | None:
+    # An adapter may have an unrelated attribute with this name.
+    if isinstance(version := adapter.version, str | int | float):
+        return str(version)[:64].encode(errors="replace").decode() or None
+    return None
+
+
 @cache
 def only_shares_name(cls: type[Adapter], method: str) -> bool:
     """Return whether the method has a hook's name, but cannot be called as that hook."""

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from broker.concurrency.wakeup import Wakeup
 from broker.schema import pieces
+from broker.schema.backends import StoredCommand
 from broker.schema.entries import Decoded, LoggedAppend, size_of
-from workers.dialects.commands import Command, Interruption, read_command
+from workers.dialects.commands import Command, Interruption, read_backend_command, read_command
 
 LARGE_COMMAND = 2**14
 
@@ -22,7 +23,7 @@ _MAY_INTERRUPT = re.compile("cancel|clear|barge_in")
 class Inbox:
     """Reports delayed interruptions, so that they stop the model even if the loop is blocked."""
 
-    def __init__(self, dialect: str, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, dialect: str, received: int, on_error: Callable[[Exception], None]) -> None:
         self._dialect = dialect
         self._on_error = on_error
         self.on_interruption: Callable[[int, Interruption], None] = lambda number, event: None
@@ -38,6 +39,10 @@ class Inbox:
         self.wake, self.wait = self._changed.wake, self._changed.wait
         """`wait` returns after a command or a `wake`, including one since the previous wait."""
         self._commands: deque[tuple[int, Decoded | None]] = deque()
+        self._received = received
+        self._from_backends: deque[StoredCommand] = deque()
+        self._is_inside_event = False
+        """Whether the last command taken was a piece of a large event, and not its last."""
         self._held: list[tuple[int, list[Decoded]]] = []
         self._pieces: list[tuple[int, Decoded]] = []
         """The start of a large event, held back until its last piece arrives."""
@@ -47,7 +52,19 @@ class Inbox:
         self._timer: asyncio.TimerHandle | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._commands)
+        return bool(self._commands) or self._is_backend_next()
+
+    def _is_backend_next(self) -> bool:
+        """A backend's command follows the caller's commands that Redis had stored before it."""
+        if not self._from_backends or self._is_inside_event:
+            return False
+        taken = self._commands[0][0] - 1 if self._commands else self._received
+        return self._from_backends[0].after <= taken
+
+    def deliver_from_backends(self, commands: list[StoredCommand]) -> None:
+        if not self._closed:
+            self._from_backends += commands
+            self.wake()
 
     @property
     def waiting_bytes(self) -> int:
@@ -70,11 +87,13 @@ class Inbox:
 
     def _is_idle(self) -> bool:
         # The loop is idle while it waits, and `wake` ends that at once.
-        return bool(self._changed.waiter) and not (self._commands or self._pieces or self._closed)
+        has_work = self._commands or self._pieces or self._from_backends
+        return bool(self._changed.waiter) and not (has_work or self._closed)
 
     def _accept(self, first: int, entries: list[Decoded]) -> None:
         if self._closed:
             return
+        self._received = first + len(entries) - 1
         for number, entry in enumerate(entries, first):
             if self._is_idle() and type(entry) is LoggedAppend and self.try_append(number, entry):
                 continue
@@ -111,12 +130,22 @@ class Inbox:
 
     def peek(self) -> Command:
         """Return the next command. Parse it only now, because parsed commands use more memory."""
-        self._next = self._next or read_command(*self._commands[0], self._dialect)
+        is_backend = self._is_backend_next()
+        if self._next is None or is_backend != (self._next.backend is not None):
+            if is_backend:
+                self._next = read_backend_command(self._from_backends[0])
+            else:
+                self._next = read_command(*self._commands[0], self._dialect)
         return self._next
 
     def take(self) -> Command:
         command, self._next = self.peek(), None
+        if command.backend is not None:
+            self._from_backends.popleft()
+            return command
         self._commands.popleft()
+        piece = command.header and command.header.piece
+        self._is_inside_event = bool(piece and piece.index + 1 < piece.count and self._commands)
         if self._interruptions and self._interruptions[0][0] == command.number:
             self._interruptions.popleft()
         return command
@@ -125,6 +154,7 @@ class Inbox:
         self._closed = True
         self._commands.clear()
         self._pieces.clear()
+        self._from_backends.clear()
         self._interruptions.clear()
         self.wake()
 

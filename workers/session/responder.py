@@ -30,6 +30,7 @@ from workers.dialogue.chunks import check_chunk
 from workers.dialogue.dialogue import Dialogue
 from workers.metrics import BARGE_IN, FIRST_AUDIO
 from workers.session.inbox import Inbox
+from workers.session.response_timer import ResponseTimer
 from workers.session.watchdog import Step, StepTimeout, Watchdog, error_to_raise
 from workers.state.session_state import OpenResponse
 
@@ -62,6 +63,7 @@ def response_context(response: OpenResponse, settings: Settings, **fields: Any) 
         modalities=response.modalities,
         settings=settings,
         out_of_band=response.is_out_of_band,
+        text=response.words,
         **fields,
     )
 
@@ -75,6 +77,7 @@ class Responder:
         dialogue: Dialogue,
         session: Session,
         inbox: Inbox,
+        timer: ResponseTimer,
     ) -> None:
         self.unfinished: dict[Request, asyncio.Task[None]] = {}
         self._adapter = adapter
@@ -83,6 +86,7 @@ class Responder:
         self._dialogue = dialogue
         self._session = session
         self._inbox = inbox
+        self._timer = timer
         self._current: Request | None = None
         self._stop_task: asyncio.Task[None] | None = None
         self._input_changed = Wakeup()
@@ -269,6 +273,7 @@ class Responder:
             history=history,
             progress=self._dialogue.output.progress or Progress(),
             input=self._live_input(request, step),
+            note_first_token=partial(self._timer.note_first_token, response.id),
             resumes=resumed.item if resumed and resumed.item.id in ids else None,
         )
 
@@ -278,9 +283,9 @@ class Responder:
         while self._current is request and is_proactive:
             if input_buffer.live_is_full:
                 self._inbox.wake()
-            if (input := input_buffer.take_live()) is not None:
+            if not turn.hang_up and (input := input_buffer.take_live()) is not None:
                 yield input
-            elif turn.closing:
+            elif turn.closing or turn.hang_up:
                 return
             else:
                 self._watchdog.note_output()

@@ -44,7 +44,7 @@ class Runtime:
         self.claim = claim
         self._adapter = adapter
         self._watchdog = watchdog
-        self._inbox = Inbox(claim.lease.dialect, claim.fail)
+        self._inbox = Inbox(claim.lease.dialect, claim.lease.commands_checkpointed, claim.fail)
         self._models = models
         self._max_cache_size = max_cache_size if overrides(adapter, "export_cache") else 0
         self._loop: CommandLoop | None = None
@@ -58,11 +58,14 @@ class Runtime:
 
     @property
     def can_move_seamlessly(self) -> bool:
-        """Whether another worker could take over now without cutting a response short."""
+        """Whether a move now would neither cut a response short nor run a tool again."""
+        if self._loop is None:
+            return True
+        dialogue = self._loop.dialogue
+        if any(item.from_adapter for item in dialogue.conversation.open_calls()):
+            return False
         return (
-            self._loop is None
-            or self._loop.dialogue.state.turn.response is None
-            or self._adapter.capabilities.continues_responses
+            dialogue.state.turn.response is None or self._adapter.capabilities.continues_responses
         )
 
     @property
@@ -179,10 +182,12 @@ class Runtime:
 
     async def _end(self, reason: str) -> None:
         await self.claim.flush()
-        backoff = Backoff()
+        backoff, hang_up = Backoff(), self._loop and self._loop.dialogue.state.turn.hang_up
         while self.claim.loss is None:
             try:
-                return await self.claim.end(reason)
+                return await self.claim.end(
+                    reason, hangup=bool(hang_up and hang_up.reason == reason)
+                )
             except StaylineError as error:
                 if not error.retryable:
                     raise

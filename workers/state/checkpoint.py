@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from broker import Lease
 from broker.admin.timeline import Timing
+from broker.schema.backends import BackendProgress
 from broker.schema.log_messages import Checkpoint
 from stayline import Item, Settings, Usage
 from workers.state import stored_input
@@ -81,6 +82,7 @@ def _single_fields(state: State) -> dict[str, object]:
         **{f"parallel:{id}": response for id, response in state.parallel.items()},
         "snapshot": state.snapshot,
         "timings": state.timings or None,
+        "backends": state.backends or None,
     }
 
 
@@ -111,6 +113,7 @@ async def restore(
         history_ids=decode(fields.get("history_ids", "null"), type=tuple[str, ...] | None),
         history_items=history,
         parallel=parallel,
+        backends=decode(fields.get("backends", "{}"), type=dict[str, BackendProgress]),
         turn=decode(fields["turn"], type=Turn),
         position=decode(lease.progress or "{}", type=Position),
         entries={number: entries[number] for number in decode(fields.get("order", "[]"))},

@@ -7,10 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from broker.admin.timeline import Timing
+from broker.schema.backends import BackendProgress
 from stayline import Item, Modality, Settings, Usage
 from workers.audio.background import Background
 from workers.state.input_history import InputHistory, Span
 from workers.state.playback import Mark
+
+_NO_USAGE = Usage()
 
 
 def new_id(kind: str) -> str:
@@ -41,6 +44,8 @@ class OpenResponse(Struct, kw_only=True, omit_defaults=True, eq=False):
     has_own_input: bool = False
     resumes: str | None = None
     """The id of the interrupted answer that this response continues."""
+    words: str | None = None
+    """The text that the adapter asked to say."""
 
     @property
     def item_id(self) -> str:
@@ -68,6 +73,19 @@ class Interrupted(Struct, frozen=True):
     played_ms: int = 0
 
 
+class ResponseRequest(Struct, frozen=True, omit_defaults=True):
+    """A response that the adapter has asked for, and that has not started yet."""
+
+    text: str | None = None
+    instructions: str | None = None
+
+
+class HangUp(Struct, frozen=True):
+    reason: str
+    deadline: float
+    """The Unix time at which the call ends, even if the goodbye has not."""
+
+
 class Turn(Struct, kw_only=True, omit_defaults=True):
     """The state of turn-taking and of the input buffer."""
 
@@ -79,6 +97,14 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     """Whether `wants_answer` waits for the running response to end."""
     locked: list[str] = []
     """The settings that the client may not change."""
+    restricted: bool = False
+    """Whether the client may only speak and type as the user."""
+    requests: list[ResponseRequest] = []
+    requested_once: list[str] = []
+    hang_up: HangUp | None = None
+    usage: Usage = _NO_USAGE
+    """The total of all responses that have ended, for billing."""
+    transcript_bytes: int = 0
     passed: int = 0
     """The command number of the last interruption that was applied before earlier commands."""
     closing: str | None = None
@@ -173,6 +199,8 @@ class State:
     history_items: dict[str, Item] = field(default_factory=dict)
     """The edited and deleted items of that history as they were before, without audio."""
     parallel: dict[str, ParallelResponse] = field(default_factory=dict)
+    backends: dict[str, BackendProgress] = field(default_factory=dict)
+    """Replace this dict to change it, so that the next checkpoint notices."""
     turn: Turn = field(default_factory=Turn)
     position: Position = field(default_factory=Position)
     entries: dict[int, Entry] = field(default_factory=dict)

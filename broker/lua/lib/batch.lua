@@ -1,6 +1,6 @@
 -- Runs a group commit's batch of writes, in the format that broker/logs/writes.py produces.
 -- Keys:      deadlines; the feeds; then each write's lease and log, followed by the commands log
---            and the checkpoint if the write has a checkpoint
+--            and the checkpoint if the write has a checkpoint, and then by the write's other keys
 -- Arguments: Batch; one packed entry for each feed; then each write's fence number, owner,
 --            expected reader, first entry number, entry count, own arguments and entries
 -- Outcomes:  ok, with `results` for the writes that were not stored
@@ -53,7 +53,7 @@ local function write_all(apply, width)
       uncopied = uncopied or {}
       uncopied[ARGV[at + 1]] = true
     end
-    index, key, at = index + 1, key + (extra and extra.checkpoint and 4 or 2), at + width + count
+    index, key, at = index + 1, key + (extra and extra.keys or 2), at + width + count
   end
   for feed = 2, 1 + call.feeds do
     if not uncopied then

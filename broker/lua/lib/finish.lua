@@ -18,32 +18,51 @@ local function closing_event(event_type, reason, retryable)
   }
 end
 
--- Returns the events that close the open response. In them, the bytes 1 and 2 stand for the
--- response's transcript and text, which the checkpoint holds in parts. The bytes 3, 4 and 5 stand
--- for its input, output and total tokens, which the lease holds.
-local function response_closing_events()
-  local events = redis.call('HGET', keys.checkpoint, 'closing_events') or ''
+-- Returns the open response's transcript and text, which the checkpoint holds in parts.
+local function response_words()
   local transcript, text = {}, {}
   while true do
     local stored = redis.call('HGET', keys.checkpoint, 'words:' .. #text)
-    if not stored then break end
+    if not stored then return table.concat(transcript), table.concat(text) end
     local part = decode_object(stored)
     table.insert(transcript, tostring(part[1]))
     table.insert(text, tostring(part[2]))
   end
+end
+
+-- Returns the events that close the open response. In them, the bytes 1 and 2 stand for the
+-- response's transcript and text. The bytes 3, 4 and 5 stand for its input, output and total
+-- tokens, which the lease holds.
+local function response_closing_events(transcript, text)
+  local events = redis.call('HGET', keys.checkpoint, 'closing_events') or ''
   local progress = decode_object(lease.progress)
   local input, output = tonumber(progress.input_tokens) or 0, tonumber(progress.output_tokens) or 0
   return events:gsub('[\1-\5]', {
     ['\3'] = string.format('%d', input), ['\4'] = string.format('%d', output),
     ['\5'] = string.format('%d', input + output),
-    ['\1'] = cjson.encode(table.concat(transcript)), ['\2'] = cjson.encode(table.concat(text)),
+    ['\1'] = cjson.encode(transcript), ['\2'] = cjson.encode(text),
   })
 end
 
+local function close_transcript(reason, words)
+  if not lease.transcript_ttl_ms or redis.call('EXISTS', keys.transcript) == 0 then return end
+  if words ~= '' then
+    redis.call('HSETNX', keys.transcript, 'last',
+               cjson.encode({role = 'assistant', text = words, incomplete = true}))
+  end
+  redis.call('HSET', keys.transcript, 'reason', reason)
+  redis.call('PEXPIRE', keys.transcript, lease.transcript_ttl_ms)
+end
+
 local function finish(event_type, reason, retryable, options)
-  local last_events = {}
-  for event in response_closing_events():gmatch('[^\n]+') do table.insert(last_events, event) end
-  table.insert(last_events, cjson.encode(closing_event(event_type, reason, retryable)))
+  local last_events, transcript, text = {}, response_words()
+  for event in response_closing_events(transcript, text):gmatch('[^\n]+') do
+    table.insert(last_events, event)
+  end
+  -- GA clients take any error for a failure, so after a hang-up they get only the socket's close.
+  if not (lease.hung_up and lease.dialect == 'ga' and not lease.closing_at) then
+    table.insert(last_events, cjson.encode(closing_event(event_type, reason, retryable)))
+  end
   -- Number the events now. Their numbers were not known when the checkpoint stored them.
   local head = tonumber(lease.events_head)
   for index, event in ipairs(last_events) do
@@ -74,6 +93,7 @@ local function finish(event_type, reason, retryable, options)
   })
   add_to_timeline('ended', ended_by, outcome)
   write_summary(outcome)
+  close_transcript(reason, transcript ~= '' and transcript or text)
   redis.call('ZREM', keys.deadlines, session)
   redis.call('ZREM', keys.queue, session)
   redis.call('ZREM', keys.tenancies, lease.tenant .. '/' .. session)
@@ -81,4 +101,9 @@ local function finish(event_type, reason, retryable, options)
   local kept_ms = math.max(lease.disconnect_grace_ms, MIN_KEPT_MS)
   redis.call('PEXPIRE', keys.lease, kept_ms)
   redis.call('PEXPIRE', keys.events, kept_ms)
+  if lease.has_backends then
+    redis.call('UNLINK', keys.backend_commands)
+    redis.call('PEXPIRE', keys.backends, kept_ms)
+    redis.call('PEXPIRE', keys.backend_events, kept_ms)
+  end
 end

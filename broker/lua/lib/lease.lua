@@ -10,6 +10,9 @@ local keys = {
   tenancies = KEYS[15], opens = KEYS[16], cache = KEYS[17],
   timeline = KEYS[18], summary = KEYS[19], ended = KEYS[20], totals = KEYS[21],
   displaceable = KEYS[22],
+  -- The scripts that run most often are not given the remaining keys.
+  transcript = KEYS[23], backend_events = KEYS[24], webhooks = KEYS[25], webhook_schedule = KEYS[26],
+  backends = KEYS[27], backend_commands = KEYS[28],
 }
 local route = cmsgpack.unpack(ARGV[2])
 local session = call.session

@@ -10,8 +10,11 @@ local TOTALS = 'totals'
 local GUARD, GUARD_TTL_MS = 'guard', 3600 * 1000
 
 -- Adds a load to the totals, or subtracts it if `sign` is -1.
-local function add_load(totals, load, sign)
-  local group = load.lagging and totals.lagging or totals.ready
+local function add_load(totals, process, load, sign)
+  if load.weight then
+    totals.weights[process] = sign > 0 and not load.lagging and load.weight or nil
+  end
+  local group = load.weight and totals.weighted or load.lagging and totals.lagging or totals.ready
   group.used, group.slots = group.used + sign * load.used, group.slots + sign * load.slots
   totals.workers = totals.workers + sign
 end
@@ -21,10 +24,26 @@ local function is_next(load, totals)
   return (totals.ready.used + 1) * load.slots > load.used * totals.ready.slots
 end
 
+-- Returns a function that names the weighted worker, if any, to which a new session belongs.
+-- The end of a session's id is random, so each worker gets its weight in percent of the sessions.
+local function weighted_owners(totals)
+  local processes = {}
+  for process in pairs(totals.weights) do table.insert(processes, process) end
+  table.sort(processes)
+  return function(session)
+    local percent = tonumber(session:sub(-4), 16) / 655.36
+    for _, process in ipairs(processes) do
+      percent = percent - totals.weights[process]
+      if percent < 0 then return process end
+    end
+  end
+end
+
 -- Computes the totals from every worker's load, and removes the loads of dead or frozen workers.
 local function recount(loads, processes, caller)
   local totals = {
     at = now, workers = 0, next = 0, ready = {used = 0, slots = 0}, lagging = {used = 0, slots = 0},
+    weighted = {used = 0, slots = 0}, weights = {},
   }
   local flat, counted = redis.call('HGETALL', loads), {}
   for index = 1, #flat, 2 do
@@ -32,7 +51,7 @@ local function recount(loads, processes, caller)
     local load = process ~= GUARD and cjson.decode(flat[index + 1])
     local alive_until = tonumber(redis.call('ZSCORE', processes, process)) or 0
     if load and (process == caller or alive_until > now and now - load.at < LOAD_TTL_MS) then
-      add_load(totals, load, 1)
+      add_load(totals, process, load, 1)
       table.insert(counted, load)
     elseif load then
       redis.call('HDEL', loads, process)
@@ -56,8 +75,8 @@ local function report_load(loads, processes, process, load)
   end
   local totals = stored[1] and cjson.decode(stored[1])
   if totals and math.abs(now - totals.at) < totals.workers then
-    if stored[2] then add_load(totals, cjson.decode(stored[2]), -1) end
-    if load then add_load(totals, load, 1) end
+    if stored[2] then add_load(totals, process, cjson.decode(stored[2]), -1) end
+    if load then add_load(totals, process, load, 1) end
   else
     totals = recount(loads, processes, process)
   end

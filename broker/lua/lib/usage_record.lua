@@ -1,10 +1,13 @@
--- Writes what outlasts a session: a billing record, a count of its outcome, and a summary.
---@include outcomes timeline
+-- Writes what outlasts a session: a billing record, a webhook, a count of its outcome and a summary.
+--@include outcomes timeline webhooks
 
 local MAX_USAGE_RECORDS = 100000
 local MAX_FIRST_COMMAND_BYTES = 65536
+-- This bounds the memory of the billing records, because callers choose their metadata.
+local MAX_USAGE_METADATA_BYTES = 1024
 
 local function outcome_of(reason)
+  if lease.hung_up then return 'hangup' end
   if reason == lease.close_reason then return 'client_close' end
   for _, outcome in ipairs(OUTCOMES) do
     if reason == outcome then return outcome end
@@ -39,14 +42,45 @@ local function sum_seconds(...)
   return string.format('%.3f', sum)
 end
 
+-- Returns the entries that fit in a billing record, shortest first.
+local function usage_metadata()
+  local all, names, kept, bytes = as_table(metadata()), {}, {}, 0
+  for name in pairs(all) do table.insert(names, name) end
+  local function size(name) return #tostring(name) + #tostring(all[name]) end
+  table.sort(names, function(a, b) return size(a) < size(b) end)
+  for _, name in ipairs(names) do
+    bytes = bytes + size(name)
+    if bytes <= MAX_USAGE_METADATA_BYTES then kept[name] = all[name] end
+  end
+  return cjson.encode(kept)
+end
+
+local function add_usage_record(...)
+  local id = redis.call('XADD', keys.ended, 'MAXLEN', '~', MAX_USAGE_RECORDS, '*', ...)
+  redis.call('HSET', keys.summary, 'usage_record', id)
+end
+
 local function record_usage(outcome)
   local progress = decode_object(lease.progress)
-  redis.call('XADD', keys.ended, 'MAXLEN', '~', MAX_USAGE_RECORDS, '*',
-             'session', session, 'tenant', lease.tenant, 'model', lease.model, 'outcome', outcome,
-             'opened_at', lease.opened_at,
-             'duration_seconds', sum_seconds((now - lease.opened_at) / 1000),
-             'input_audio_seconds', sum_seconds(progress.heard_seconds),
-             'output_audio_seconds', sum_seconds(progress.spoken_seconds, progress.audio_seconds))
+  local earlier = as_table(decode_object(redis.call('HGET', keys.checkpoint, 'turn')).usage)
+  local function tokens(name)
+    return string.format('%d', (tonumber(earlier[name]) or 0) + (tonumber(progress[name]) or 0))
+  end
+  local usage = {
+    'session', session, 'tenant', lease.tenant, 'model', lease.model, 'outcome', outcome,
+    'opened_at', lease.opened_at,
+    'duration_seconds', sum_seconds((now - lease.opened_at) / 1000),
+    'input_audio_seconds', sum_seconds(progress.heard_seconds),
+    'output_audio_seconds', sum_seconds(progress.spoken_seconds, progress.audio_seconds),
+    'input_tokens', tokens('input_tokens'), 'output_tokens', tokens('output_tokens'),
+  }
+  if lease.started_at then
+    queue_webhook(keys.webhooks, keys.webhook_schedule, keys.totals,
+                  'type', 'session.ended', unpack(usage))
+  end
+  table.insert(usage, 'metadata')
+  table.insert(usage, usage_metadata())
+  add_usage_record(unpack(usage))
   local counted = outcome .. ':' .. lease.model
   redis.call('HSET', keys.totals, counted, (redis.call('HGET', keys.totals, counted) or 0) + 1)
 end

@@ -1,11 +1,12 @@
 #!lua
 -- Stores a worker's batch of commits. For each session, checks the term and stores the new events,
--- the last command applied, the response's progress, operations, and any checkpoint.
+-- the last command applied, the response's progress, operations, and any checkpoint, lines of the
+-- transcript and events for backends.
 -- Call:     a batch of Commit. Commits are numbered within a term, so a repeat changes nothing.
 -- Results:  misrouted (with `reader`), gap (with the `wanted` commit), early (Redis lost commands
 --           that the worker has applied, and the gateway may resend them), state_lost,
 --           invalid_operation, operation_active, unknown_operation, or the fence's refusal
---@include call batch writers
+--@include call batch writers backend_events webhooks
 
 local MAX_UNPACKED = 1000
 
@@ -38,9 +39,24 @@ local function save_checkpoint(checkpoint, applied, lease_key, commands, key)
   call_with_list(redis.call, 'HDEL', key, checkpoint.removed)
   redis.call('HSET', lease_key, 'commands_checkpointed', applied)
   if checkpoint.session then redis.call('HSET', lease_key, 'session', checkpoint.session) end
+  if checkpoint.caller_session then
+    redis.call('HSET', lease_key, 'caller_session', checkpoint.caller_session)
+  end
   trim_through(commands, checkpoint.trim_through)
   -- If an ACL denies XDEL, these entries stay until the log is trimmed past them.
   call_with_list(redis.pcall, 'XDEL', commands, checkpoint.deleted)
+end
+
+local function save_record(record, lease_key, transcript, backend_events, webhooks, schedule, totals)
+  for name, line in pairs(record.transcript or {}) do redis.call('HSET', transcript, name, line) end
+  if record.backend_events then
+    extend_backend_events(lease_key, backend_events, record.backend_events)
+  end
+  if record.starts and redis.call('HSETNX', lease_key, 'started_at', now) == 1 then
+    local id, tenant, model = unpack(redis.call('HMGET', lease_key, 'id', 'tenant', 'model'))
+    queue_webhook(webhooks, schedule, totals,
+                  'type', 'session.started', 'session', id, 'tenant', tenant, 'model', model)
+  end
 end
 
 local function has_read_lost_commands(lease_key, gateway_owner, read, read_from)
@@ -91,6 +107,10 @@ local function commit(key_at, entry_at, extras, term, owner, reader, first, coun
   if operations then save_operations(lease_key, operations) end
   if extras and extras.checkpoint then
     save_checkpoint(extras.checkpoint, applied, lease_key, KEYS[key_at + 2], KEYS[key_at + 3])
+  end
+  if extras and extras.record then
+    local last_key = key_at + extras.keys - 1
+    save_record(extras.record, lease_key, unpack(KEYS, last_key - 4, last_key))
   end
   return head ~= old_head
 end

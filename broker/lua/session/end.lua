@@ -30,5 +30,6 @@ if refused then return with_lease(refused) end
 if call.fence and has_lost_writes(lease, call.fence, call.written) then return answer('gap') end
 if misrouted() then return with_lease('misrouted') end
 
+if call.hangup then save({hung_up = 1}) end
 finish('session.closed', call.reason, call.retryable)
 return with_lease('ok')

@@ -39,6 +39,8 @@ save({
   queue_timeout_ms = call.queue_timeout_ms, takeover_timeout_ms = call.takeover_timeout_ms,
   close_timeout_ms = call.close_timeout_ms, max_length_ms = call.max_length_ms or false,
   timeline_ttl_ms = call.timeline_ttl_ms, displaceable = call.displaceable and 1 or false,
+  transcript_ttl_ms = call.transcript_ttl_ms or false, webhooks = call.webhooks and 1 or false,
+  traceparent = call.traceparent or false,
   client_seq = 0, commands_head = 0, commands_bytes = 0, commands_applied = 0,
   commands_checkpointed = 0, events_head = 0, events_bytes = 0, events_acked = 0,
   command_writers = with_writer(nil, 1, call.owner),

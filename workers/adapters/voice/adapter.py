@@ -1,7 +1,7 @@
 """The `voice` adapter. A takeover needs only the conversation. The KV cache just saves time."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -86,7 +86,7 @@ class Voice(Adapter):
             async for piece in pieces:
                 yield piece
 
-    async def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
+    async def respond(self, context: ResponseContext) -> AsyncGenerator[Chunk]:
         answer = context.session.state.respond(context)
         heartbeat = self._heartbeat_seconds, [Text("")]
         async with aclosing(prefetch(answer, limit=1, heartbeat=heartbeat)) as groups:

@@ -10,7 +10,7 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from stayline import FunctionCall, Item, Progress, StaylineError, Usage
+from stayline import FunctionCall, Item, ResponseContext, StaylineError, Usage
 from workers.adapters.prefetch import prefetch
 from workers.adapters.voice.sentences import SentenceSplitter
 from workers.adapters.voice.stages import BrokenStream, CallStart, Chat, LastPiece, Piece, Question
@@ -24,8 +24,10 @@ class Answer:
     """With `resumes`, the last item of the question's history is the part that was heard."""
 
     def __init__(
-        self, chat: Chat, question: Question, progress: Progress, resumes: Item | None
+        self, chat: Chat, question: Question, context: ResponseContext, resumes: Item | None
     ) -> None:
+        progress = context.progress
+        self._note_first_token = context.note_first_token
         self._chat = chat
         self._question = question
         self._text = progress.transcript or progress.text
@@ -37,6 +39,8 @@ class Answer:
             *history, heard = question.history
             self._heard, self._unheard = heard.text, resumes.text[len(heard.text) :]
             self._question = replace(question, history=history)
+        elif context.text is not None:
+            self._unheard, self._needs_model = context.text, False
 
     async def pieces(
         self, retries: int, *, in_sentences: bool, language: str | None = None
@@ -76,7 +80,9 @@ class Answer:
         has_output = bool(prefix)
         async with aclosing(self._ask(question)) as pieces:
             async for piece in pieces:
-                has_output |= bool(piece.text) or isinstance(piece, CallStart)
+                if not has_output and (piece.text or isinstance(piece, CallStart)):
+                    has_output = True
+                    self._note_first_token()
                 if isinstance(piece, LastPiece) and piece.cut and not has_output:
                     _raise_if_only_reasoning(piece, question)
                 yield piece

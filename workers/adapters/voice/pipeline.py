@@ -99,7 +99,8 @@ class Pipeline:
     ) -> AsyncGenerator[list[Chunk]]:
         has_begun = bool(context.progress.transcript or context.progress.text)
         try:
-            if self._outage and [item.id for item in context.history[-1:]] == [self._outage[0]]:
+            last = [item.id for item in context.history[-1:] if context.text is None]
+            if self._outage and last == [self._outage[0]]:
                 raise self._outage[1]
             async with aclosing(self._answer(context)) as groups:
                 async for group in groups:
@@ -128,7 +129,7 @@ class Pipeline:
         if progress.usage.input_tokens:
             return
         hints = context.settings.transcription or Transcription()
-        answer = Answer(self.chat, self._question(context), progress, self._resumed(context))
+        answer = Answer(self.chat, self._question(context), context, self._resumed(context))
         pieces = answer.pieces(
             self._options.retries,
             in_sentences=speaks,

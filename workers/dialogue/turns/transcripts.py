@@ -57,5 +57,4 @@ class Transcripts:
         return self._conversation.update(item_id, transcribed=True, transcript_sent=0, **changes)
 
     def _emit(self, event: events.ServerEvent) -> None:
-        if self._dialect.wants_transcripts(self._state.settings):
-            self._dialect.emit(event)
+        self._dialect.emit(event, private=not self._dialect.wants_transcripts(self._state.settings))

@@ -59,7 +59,8 @@ class TurnTaking:
 
     @property
     def detection(self) -> TurnDetection | None:
-        return None if self._capabilities.handles_overlap else self._state.settings.turn_detection
+        is_off = self._capabilities.handles_overlap or self._turn.hang_up
+        return None if is_off else self._state.settings.turn_detection
 
     @property
     def needs_attention(self) -> bool:
@@ -70,11 +71,12 @@ class TurnTaking:
 
     # Commits
 
-    def commit(self, *, respond: bool) -> None:
-        """Commit the buffer for the client."""
+    def commit(self, *, respond: bool) -> Item:
+        """Commit the buffer for the client or the adapter."""
         self._commit(Entry(item := self._new_item()))
         if respond:
             self._want_answer(item.id, detection=None)
+        return item
 
     def _new_item(self, *, is_idle: bool = False) -> Item:
         speech = self._turn.speech
@@ -99,7 +101,7 @@ class TurnTaking:
 
     def _want_answer(self, item_id: str, detection: TurnDetection | None) -> None:
         turn = self._turn
-        if self._capabilities.proactive or self._state.settings.transcribes_only:
+        if self._capabilities.proactive or self._state.settings.transcribes_only or turn.hang_up:
             return
         if detection is None or detection.create_response:
             waits = detection is not None and not detection.interrupt_response
@@ -234,13 +236,13 @@ class TurnTaking:
 
     @property
     def has_pause_to_judge(self) -> bool:
-        turn, detection = self._turn, self._state.settings.turn_detection
+        turn = self._turn
         return bool(
             turn.speech
             and turn.run_ms >= PAUSE_MS
             and self._silence_needed is None
             and not turn.overlap_ms
-            and detection
+            and (detection := self.detection)
             and detection.eagerness
         )
 

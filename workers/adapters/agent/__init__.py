@@ -1,0 +1,5 @@
+"""Runs a `stayline.Agent` on the `voice` adapter."""
+
+from workers.adapters.agent.adapter import AgentVoice
+
+__all__ = ["AgentVoice"]
