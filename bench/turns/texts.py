@@ -1,4 +1,4 @@
-"""What the callers say. The set for tuning and the set for the report share no speaker or text.
+"""What the callers say. The set for tuning and the set for the report share no speaker or sentence.
 
 A `|` marks a pause inside a turn. Text between `[[` and `]]` is phonemes, for Piper.
 """

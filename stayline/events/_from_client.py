@@ -155,7 +155,7 @@ class PlaybackAck(ClientEvent, tag="playback.ack", kw_only=True):
     response_id: Name | None = None
     item_id: Name | None = None
     truncate: bool = False
-    """Whether playback has stopped for good, as in `ItemTruncate`."""
+    """Whether playback has stopped for good, at `committed_ms` if given, as in `ItemTruncate`."""
 
 
 class TurnSignal(ClientEvent, tag="turn.signal", kw_only=True):

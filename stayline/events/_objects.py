@@ -271,3 +271,4 @@ class Playback(WireObject, kw_only=True):
     item_id: str
     played_ms: int
     committed_ms: int
+    truncate: bool = False

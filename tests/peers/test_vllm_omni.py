@@ -62,7 +62,7 @@ async def status(wire):
 
 
 def last_prompt(server):
-    return [(message["role"], _text(message["content"])) for message in seen(server, "prompt")[-1]]
+    return [(each["role"], _text(each.get("content"))) for each in seen(server, "prompt")[-1]]
 
 
 def _text(content):
@@ -141,7 +141,7 @@ async def test_personaplex_gets_every_frame_and_a_late_persona(site, omni, relay
 
     await wire.update(instructions="Be a poet", audio={"output": {"voice": "NATM1.pt"}})
     error = (await wire.until("response.done"))["response"]["status_details"]["error"]
-    assert "persona_update_unsupported" in error["message"]
+    assert "voice_update_after_audio_unsupported" in error["message"]
     await wire.append(SPEECH)
     await until(lambda: len(seen(server, "config")) == 2)
     configs = [list(config.values()) for config in seen(server, "config")]

@@ -15,7 +15,8 @@ from tests.support.command import stayline
 pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
 
 MODELS = ["-ostt=openai/whisper-base", "-ochat=HuggingFaceTB/SmolLM2-135M-Instruct"]
-SMALL = [*MODELS, "-omax_tokens=70"]
+MAX_TOKENS = 70
+SMALL = [*MODELS, f"-omax_tokens={MAX_TOKENS}"]
 FORMATS = dict.fromkeys(("input_format", "output_format"), AudioFormat("pcm16", 16_000))
 STORY = "Tell me a long story about the man that I describe next."
 
@@ -42,7 +43,8 @@ async def read_response(call, after_first_sentence=None):
                 await after_first_sentence()
         elif isinstance(event, events.AudioDelta):
             sound += event.delta
-    assert event.response.status == "completed"
+    was_cut = event.response.usage.output_tokens == MAX_TOKENS
+    assert event.response.status == ("incomplete" if was_cut else "completed")
     assert event.response.output[0].content[0].transcript == "".join(sentences)
     return sentences, Audio(sound, FORMATS["output_format"])
 

@@ -6,7 +6,9 @@ from stayline import Adapter, Audio, Capabilities, Chunk, InputContext, Response
 
 
 class Echo(Adapter):
-    capabilities = Capabilities(proactive=True, handles_overlap=True, continues_responses=True)
+    capabilities = Capabilities(
+        proactive=True, handles_overlap=True, continues_responses=True, settings=()
+    )
 
     async def should_respond(self, context: InputContext) -> bool:
         return isinstance(context.input, Audio)

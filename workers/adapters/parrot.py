@@ -9,7 +9,7 @@ _DELTA_SECONDS = 0.1
 
 
 class Parrot(Adapter):
-    capabilities = Capabilities(continues_responses=True)
+    capabilities = Capabilities(continues_responses=True, settings=())
 
     async def respond(self, context: ResponseContext) -> AsyncIterator[Chunk]:
         turn = next((item for item in reversed(context.history) if item.role == "user"), None)

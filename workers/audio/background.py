@@ -1,7 +1,8 @@
 """Tells the caller's speech from other people's by its level, which Silero does not consider.
 
 Babble has a nearly constant level, so the caller is what rises above it. A single distant talker
-has no such level, and is recognised by being much softer than the caller for a while.
+has no such level, and is recognised when a much louder voice speaks over it. A caller who only
+gets softer is never taken for someone else.
 """
 
 from msgspec import Struct
@@ -19,12 +20,12 @@ _CERTAIN = 0.95
 _DEEPEST_DIP = 14.0
 # The dB for each window by which the mean rises during speech, to follow babble that begins late.
 _DRIFT = 0.03
-# The caller's level follows the windows that are at most this many dB below it, at this rate.
-_LOUD, _CALLER_RATE = 6.0, 0.15
-# Speech is distant if it is this many dB below the caller's level.
-_DISTANT = 12.0
-# Distant speech is another person's after this long. It stays so until a silence of this length.
-_TALKER_MS = 1500
+# A voice's level follows the windows that are within this many dB of it, at this rate.
+_LOUD, _VOICE_RATE = 6.0, 0.03
+# That level is known after this much speech, and is forgotten after this much silence.
+_KNOWS_VOICE_MS, _FORGETS_MS = 1024, 960
+# The voice is another person's once speech has been this many dB louder than it, for this long.
+_LOUDER, _CALLER_MS = 12.0, 160
 
 
 class Background(Struct, kw_only=True, omit_defaults=True):
@@ -35,9 +36,11 @@ class Background(Struct, kw_only=True, omit_defaults=True):
     mean: float = 0
     deviation: float = 3
     mean_score: float = 0
-    caller: float = -100
-    talker_ms: int = 0
-    """Grows during distant speech, and shrinks while nobody speaks."""
+    voice: float = 0
+    """The level of the loud windows of the first voice since the last silence."""
+    voice_ms: int = 0
+    louder_ms: int = 0
+    silence_ms: int = 0
     doubtful_ms: int = 0
     """Speech at the very start of the audio, which was taken for babble."""
 
@@ -64,7 +67,7 @@ class Background(Struct, kw_only=True, omit_defaults=True):
             self.mean += _DRIFT
         elif not (in_turn and score > threshold) or level < self.mean:
             self._learn(self.mean_score if in_turn else score, level)
-        return 0 if self._is_talker(level, is_speech, in_turn) or is_babble else score
+        return 0 if self._is_talker(level, is_speech) or is_babble else score
 
     def _learn(self, score: float, level: float) -> None:
         self.windows = min(self.windows + 1, _WINDOWS_AVERAGED)
@@ -73,17 +76,22 @@ class Background(Struct, kw_only=True, omit_defaults=True):
         difference = min(abs(level - self.mean), _MARGIN)
         self.deviation += (difference - self.deviation) / _WINDOWS_AVERAGED
 
-    def _is_talker(self, level: float, is_speech: bool, in_turn: bool) -> bool:
-        is_known = self.talker_ms >= _TALKER_MS
-        if not is_speech:
-            self.talker_ms = max(self.talker_ms - WINDOW_MS, 0)
-            return is_known and level < self.caller - _DISTANT
-        if not (in_turn or self.talker_ms):
-            self.caller = level
-        if level < self.caller - _DISTANT:
-            self.talker_ms = 2 * _TALKER_MS if is_known else self.talker_ms + WINDOW_MS
-            return is_known
-        if level > self.caller - _LOUD:
-            self.caller += (level - self.caller) * _CALLER_RATE
-            self.talker_ms = self.talker_ms if is_known else 0
-        return False
+    def _is_talker(self, level: float, is_speech: bool) -> bool:
+        self.silence_ms = 0 if is_speech else min(self.silence_ms + WINDOW_MS, _FORGETS_MS)
+        if self.silence_ms == _FORGETS_MS:
+            self.voice_ms = self.louder_ms = 0
+        elif is_speech and self.voice_ms >= _KNOWS_VOICE_MS and level > self.voice + _LOUDER:
+            self.louder_ms = min(self.louder_ms + WINDOW_MS, _CALLER_MS)
+        elif is_speech:
+            self._follow_voice(level)
+        return self.louder_ms == _CALLER_MS and level < self.voice + _MARGIN
+
+    def _follow_voice(self, level: float) -> None:
+        is_new = self.voice_ms < _KNOWS_VOICE_MS
+        if not self.voice_ms or (is_new and level > self.voice + _LOUD):
+            self.voice = level
+        elif abs(level - self.voice) < _LOUD:
+            self.voice += (level - self.voice) * _VOICE_RATE
+        self.voice_ms = min(self.voice_ms + WINDOW_MS, _KNOWS_VOICE_MS)
+        if self.louder_ms < _CALLER_MS and level < self.voice:
+            self.louder_ms = 0

@@ -30,6 +30,8 @@ class Conversation:
     def __init__(self, state: State) -> None:
         self.unjoined: dict[int, list[Audio]] = {}
         """Speech that is still in separate frames. Joining can be slow, so a thread does it."""
+        self.dropped_unused: list[str] = []
+        """The ids of items that lost their speech before it was transcribed or answered."""
         self._state = state
         self._entries = state.entries
         self._changed = state.changed_keys
@@ -104,10 +106,22 @@ class Conversation:
         """Return the hidden speech that may yet turn out to be an interruption."""
         return [self._entries[key] for key in self._speech if self._entries[key].overlap]
 
+    def open_calls(self) -> list[Item]:
+        """Return the function calls that have no output yet."""
+        calls: dict[str | None, Item] = {}
+        for item in self.finished:
+            if item.call is not None:
+                calls[item.call.call_id] = item
+            elif item.role == "tool":
+                calls.pop(item.call_id, None)
+        return list(calls.values())
+
     def check_room(self, characters: int = 0) -> None:
         """Raise if one more item would evict an item that no response has seen."""
         # Count two more entries: the new item and its response.
         if _fits(len(self._entries) + 2, self._characters + characters):
+            return
+        if self._state.settings.transcribes_only and len(self.untranscribed()) + 2 <= _MAX_ITEMS:
             return
         unseen = list(takewhile(lambda e: not e.is_answer, reversed(self._entries.values())))
         if not _fits(len(unseen) + 2, sum(map(_characters, unseen)) + characters):
@@ -128,7 +142,9 @@ class Conversation:
                 self._entries[later] = self._entries.pop(later)
         self._load_speech(key)
         while self._speech_bytes > _MAX_SPEECH_BYTES or self._speech_seconds > _MAX_SPEECH_SECONDS:
-            self._drop_speech(next(iter(self._speech)))
+            if (oldest := next(iter(self._speech))) not in self._used_speech:
+                self.dropped_unused.append(self._entries[oldest].item.id)
+            self._drop_speech(oldest)
         return list(self._evict_oldest(key))
 
     def _evict_oldest(self, newest: int) -> Iterator[str]:

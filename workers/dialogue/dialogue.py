@@ -217,7 +217,8 @@ class Dialogue:
         if wanted and (item := self.conversation.get(wanted)):
             # A detected turn may be a noise, so its transcript decides whether it gets an answer.
             waits = turn.was_detected and wanted in self.transcripts.waiting()
-            return None if waits or self.turn_taking.waits_for_digits else UndecidedInput(item)
+            waits = waits or self.turn_taking.seconds_to_wait_for_digits() > 0
+            return None if waits else UndecidedInput(item)
         if turn.response is None and (live := self.input_buffer.peek_live()):
             return UndecidedInput(self.input_buffer.refreshed(live[1]), part=live[0])
         return None
@@ -225,8 +226,9 @@ class Dialogue:
     def skip_if_wordless(self) -> bool:
         """Do not answer a detected turn that has no real words. Returns whether this is one."""
         turn, interruptions = self._turn, self._interruptions
-        is_known = turn.wants_answer and turn.was_detected and self._capabilities.transcribes
-        if not (is_known and interruptions.has_nothing_to_answer()):
+        is_known = turn.was_detected and self._capabilities.transcribes
+        item = self.conversation.get(turn.wants_answer or "") if is_known else None
+        if item is None or not interruptions.has_nothing_to_answer(item):
             return False
         interruptions.resume()
         self.turn_taking.on_change()

@@ -135,9 +135,14 @@ class ItemCommands:
         if entry is None or not entry.is_answer:
             raise StaylineError("playback_item_not_found", "There is no such answer")
         played_ms = max(0 if entry.truncated else round(event.played_ms), entry.item.played_ms or 0)
+        committed_ms = played_ms if event.committed_ms is None else round(event.committed_ms)
+        kept_ms = played_ms
+        if event.truncate:
+            end_ms = event.played_ms if event.committed_ms is None else event.committed_ms
+            kept_ms = committed_ms = min(round(end_ms), played_ms)
         self._conversation.keep_history(entry.item.id)
         truncated = entry.truncated or event.truncate
-        item = self._conversation.update(entry.item.id, played_ms=played_ms, truncated=truncated)
+        item = self._conversation.update(entry.item.id, played_ms=kept_ms, truncated=truncated)
         self.pending_playback.append(item)
         self._note_playback(item, stopped=truncated)
         playback = events.Playback(
@@ -145,7 +150,8 @@ class ItemCommands:
             epoch=self._state.turn.epoch,
             item_id=entry.item.id,
             played_ms=played_ms,
-            committed_ms=played_ms if event.committed_ms is None else round(event.committed_ms),
+            committed_ms=committed_ms,
+            truncate=event.truncate,
         )
         self._dialect.emit(events.PlaybackAcknowledged(event=playback))
 

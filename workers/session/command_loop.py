@@ -74,6 +74,7 @@ class CommandLoop:
         self.has_started = self._stopping = False
         self._snapshot_due = False
         self._paused_until = 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._response_at_snapshot = self.dialogue.state.turn.response
         inbox.on_interruption = self._interrupt_early
 
@@ -118,10 +119,23 @@ class CommandLoop:
                 elif self.takes_snapshots and self._needs_snapshot():
                     await self.session.take_snapshot("checkpoint")
                 else:
+                    self._prepare_turn_end()
                     await self._next_command()
             # Yield, so that a backlog of commands cannot starve other sessions.
             await asyncio.sleep(0)
         return None
+
+    def _prepare_turn_end(self) -> None:
+        turn_taking = self.dialogue.turn_taking
+        if (detection := turn_taking.detection) and detection.eagerness:
+            self._models.end_of_turn.start_loading()
+            if seconds := turn_taking.seconds_to_wait_for_digits():
+                self._wake_in(seconds)
+
+    def _wake_in(self, seconds: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._inbox.wake)
 
     async def _start(self, replay_through: int) -> None:
         if self.dialogue.applied == 0:

@@ -60,6 +60,7 @@ class SideJobs:
     def sync(self) -> None:
         """Start the jobs that are due, and stop those whose item or response is gone."""
         dialogue = self._dialogue
+        dialogue.transcripts.fail_dropped()
         waiting, parallel = dialogue.transcripts.waiting(), dialogue.state.parallel
         if self._halted or not (waiting or parallel or self._tasks):
             return

@@ -108,6 +108,8 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     """Whether turn detection, and not the client, asked for `wants_answer`."""
     idle_since: float = 0
     """The `heard_seconds` at the end of the last turn or response."""
+    speech_ended: float = 0
+    """The `heard_seconds` at the caller's last word."""
     answer_after: float = 0
     """The `heard_seconds` until which `wants_answer` waits for the rest of a number."""
     background: Background = msgspec.field(default_factory=Background)

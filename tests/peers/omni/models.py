@@ -94,6 +94,7 @@ class Nemotron(_FrameModel):
         module = _module("nemotron_voicechat")
         names = ("text_bos", "text_eos", "text_pad", "function_sotc", "function_eotc")
         special = {f"nvc_{name}_id": id for id, name in enumerate((*names, "function_eotr"))}
+        special["nvc_tokenizer_ref"] = "scripted"
         tokenizer = SimpleNamespace(encode=lambda text, **_: list(text.encode()))
         module._load_tokenizer_runtime = lambda config: (special, tokenizer)
         self.plugin = module.NemotronVoiceChatDuplexPlugin(_encode)

@@ -84,7 +84,9 @@ class Engine(DuplexOmniEngine):
             output_sink=SimpleNamespace(put_nowait=on_event),
             result_sink=self,
             runtime_config=self.duplex_session_config,
-            model_config=SimpleNamespace(model="scripted", max_model_len=8192, hf_config=None),
+            model_config=SimpleNamespace(
+                model="scripted", max_model_len=8192, hf_config=SimpleNamespace(stt_cfg={})
+            ),
         )
 
     def execute(self, key, message, **_):

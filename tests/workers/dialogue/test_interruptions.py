@@ -85,11 +85,41 @@ async def test_a_sentence_interrupts_before_it_ends(answering, adapter):
     assert wire.all(STARTED)[0]["audio_start_ms"] < 250
 
 
-async def test_without_transcripts_a_short_sound_never_interrupts(answering):
+async def test_without_transcripts_a_word_interrupts_but_a_shorter_sound_does_not(answering):
     wire = (await answering(Puppet())).wire
-    await wire.stream(short_word())
+    await wire.stream(quiet(1) + short_word(0)[: FORMAT.byte_count(0.12)] + quiet(1))
     await wire.settle()
     assert wire.types == ["session.updated"]
+    await wire.stream(short_word())
+    assert (await wire.until("response.done"))["response"]["status"] == "cancelled"
+    await wire.until("response.created")
+
+
+async def test_a_word_is_answered_even_if_a_tool_call_comes_before_its_transcript(answering):
+    wire = (await answering(listener := Listener())).wire
+    await wire.stream(quiet(1) + short_word())
+    await until(lambda: listener.told["transcribe"])
+    listener.play(FunctionCall("book"))
+    await wire.until("response.function_call_arguments.done")
+    listener.hear("No, stop!", None)
+    await until(lambda: len(listener.told["respond"]) == 2)
+    second = listener.told["respond"][1]
+    assert (second.resumes, "No, stop!" in [item.text for item in second.history]) == (None, True)
+
+
+async def test_speech_events_keep_their_order_if_an_overlap_outlasts_the_answer(answering):
+    wire = (await answering(listener := Listener())).wire
+    await wire.stream(quiet(1) + short_word())
+    await until(lambda: listener.told["transcribe"])
+    await wire.send("response.cancel")
+    await wire.stream(sentence(silence=0)[: FORMAT.byte_count(1)])
+    listener.hear("Wait", None)
+    await wire.settle()
+    assert [type for type in wire.types if type in (STARTED, STOPPED)] == [
+        STARTED,
+        STOPPED,
+        STARTED,
+    ]
 
 
 async def test_a_short_word_and_the_sentence_after_it_are_both_heard(answering):
@@ -203,8 +233,10 @@ async def test_the_idle_timeout_counts_from_the_end_of_playback_across_a_takeove
 
 async def test_the_idle_timeout_waits_for_a_tool_and_can_be_turned_off(answering):
     wire = (await answering(puppet := Puppet(), seconds=0, idle_timeout_ms=1000)).wire
-    puppet.play(FunctionCall("book"), None)
+    puppet.play(FunctionCall("book"), FunctionCall("clock", call_id="done"), None)
     await wire.until("response.done")
+    output = {"type": "function_call_output", "call_id": "done", "output": "12:00"}
+    await wire.send("conversation.item.create", item=output)
     await wire.stream(quiet(3))
     off = {"type": "server_vad", "idle_timeout_ms": None}
     await wire.update(audio={"input": {"turn_detection": off}})

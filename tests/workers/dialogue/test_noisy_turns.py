@@ -92,6 +92,17 @@ async def test_one_distant_talker_does_not_keep_a_turn_open(site):
     assert 0 < wire.all(STOPPED)[-1]["audio_end_ms"] / 1000 - phrase.end < 1
 
 
+async def test_a_caller_who_gets_much_softer_is_still_heard(site):
+    _, wire = await begin(site)
+    speech = np.frombuffer(sentence(), "<i2")[6000:68_400].astype(float)
+    builder = CallBuilder(level=-16)
+    for gain in (0, -20, -20, -20):
+        builder.add("turn", [("words", speech / speech.std())], before=0.3, after=0.9, gain=gain)
+    hiss = sounds.pink_noise(builder.length, np.random.default_rng(0))
+    await play(wire, (labelled := builder.finish(Noise("", 50), hiss, PCM)).audio)
+    check_turns(wire, labelled)
+
+
 @pytest.mark.parametrize(
     ("below", "second_gain"), [(50, -25), (3, 0)], ids=["a much softer caller", "very loud noise"]
 )

@@ -27,9 +27,9 @@ async def say(wire, listener, words):
     await wire.settle()
 
 
-@pytest.mark.parametrize("moves", [False, True])
-async def test_a_phone_number_with_gaps_gets_one_answer(site, moves):
-    worker, wire = await begin(site, listener := Listener())
+@pytest.mark.parametrize(("moves", "interrupts"), [(False, True), (True, True), (False, False)])
+async def test_a_phone_number_with_gaps_gets_one_answer(site, moves, interrupts):
+    worker, wire = await begin(site, listener := Listener(), interrupt_response=interrupts)
     await say(wire, listener, "It is 415.")
     if moves:
         await site.worker(listener := Listener())
@@ -47,6 +47,14 @@ async def test_a_short_number_is_answered_when_no_more_digits_come(site):
     await say(wire, listener, "Room 415")
     assert "response.created" not in wire.types
     await wire.stream(quiet(1))
+    await wire.until("response.created")
+
+
+async def test_a_short_number_is_answered_even_if_the_audio_stops(site, monkeypatch):
+    monkeypatch.setattr("workers.dialogue.turns.turn_taking._NUMBER_TIMEOUT", 0.1)
+    _, wire = await begin(site, listener := Listener())
+    listener.hear("Room 415", None)
+    await wire.stream(short_word(0.7))
     await wire.until("response.created")
 
 

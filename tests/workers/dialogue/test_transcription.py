@@ -135,3 +135,23 @@ async def test_a_transcription_session_transcribes_and_never_responds(site, with
 async def test_a_model_that_cannot_transcribe_refuses_a_transcription_session(site):
     refusal = await site.refusal(await site.serving(Puppet()), intent="transcription")
     assert (refusal.status, refusal.error["code"]) == (400, "unsupported_dialect")
+
+
+async def test_a_transcription_session_outlasts_the_limit_on_items(site, monkeypatch):
+    monkeypatch.setattr("workers.dialogue.conversation._MAX_ITEMS", 8)
+    wire = await site.ga(await site.serving(listener := Listener()), intent="transcription")
+    for number in range(12):
+        listener.hear(str(number), None)
+        await wire.append(bytes(960))
+        await wire.send("input_audio_buffer.commit")
+        assert (await wire.until(COMPLETED))["transcript"] == str(number)
+
+
+async def test_speech_that_is_dropped_before_its_transcript_is_reported(site, monkeypatch):
+    monkeypatch.setattr("workers.dialogue.conversation._MAX_SPEECH_SECONDS", 0.05)
+    wire = await site.ga(await site.serving(Listener()), intent="transcription")
+    for _ in range(3):
+        await wire.append(bytes(960))
+        await wire.send("input_audio_buffer.commit")
+    failed = await wire.until("conversation.item.input_audio_transcription.failed")
+    assert failed["item_id"] == wire.all("input_audio_buffer.committed")[0]["item_id"]

@@ -133,7 +133,8 @@ class RelayCall:
             await upstream.cancel()
         await upstream.skip_cancelled()
         self._is_dirty = True
-        await upstream.configure(self._settings, wait=not self._config.live)
+        # A live session that has no audio yet can wait, so that it never speaks with old settings.
+        await upstream.configure(self._settings, wait=is_new or not self._config.live)
         if self._config.live:
             await _send_live_history(upstream, context, is_new=is_new)
             # `update_settings` does nothing while the session is dirty.

@@ -45,7 +45,8 @@ def _spoken_word(word: str) -> str:
         except ValueError:
             host = ""
         return host.removeprefix("www.") + (word[-1] if word[-1] in ".,;:!?" else "")
-    word = word.replace("**", "").replace("~~", "").replace("`", "").replace("_", " ")
+    word = word.replace("**", "").replace("~~", "").replace("`", "")
+    word = word if "@" in word else word.replace("_", " ")
     before, star, after = word.partition("*")
     is_product = before[-1:].isalnum() and after[:1].isalnum()
     return word.replace(star, "") if any(map(str.isalpha, word)) and not is_product else word

@@ -43,9 +43,9 @@ class Interruptions:
             elif response is not None and response.in_conversation:
                 turn.interrupted = Interrupted()
 
-    def has_nothing_to_answer(self) -> bool:
-        """Return whether all input since the last answer is sound without real words."""
-        items = reversed(self._conversation.finished)
+    def has_nothing_to_answer(self, turn: Item) -> bool:
+        """Return whether the turn, and the input since the answer before it, has no real words."""
+        items = (turn, *reversed(self._conversation.before(turn.id)))
         return all(map(self._has_no_words, takewhile(lambda i: i.role != "assistant", items)))
 
     def _has_no_words(self, item: Item) -> bool:

@@ -46,6 +46,14 @@ class Transcripts:
                 events.InputTranscriptionFailed(item_id=item_id, content_index=0, error=info)
             )
 
+    def fail_dropped(self) -> None:
+        """Report the turns whose speech was dropped while it waited for its transcript."""
+        while self._conversation.dropped_unused:
+            item_id = self._conversation.dropped_unused.pop(0)
+            if self._dialect.capabilities.transcribes:
+                message = "Too much speech was waiting for transcripts: send it more slowly"
+                self.fail(item_id, StaylineError("input_audio_buffer_full", message))
+
     def _finish(self, item_id: str, **changes: object) -> Item | None:
         """Return the changed item, unless it was deleted or was never shown to the client."""
         self._turn_taking.on_change()

@@ -4,6 +4,7 @@ Clients stop playing when they get `speech_started`. So for speech over an answe
 overlap, that event waits until the speech is long enough, or until its transcript has real words.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 
@@ -22,11 +23,12 @@ from workers.state.session_state import Entry, State, new_id
 # An append is applied without yielding, so this limits how long it can block other sessions.
 _MAX_TURNS_PER_APPEND = 32
 _MIN_SPEECH_MS = 96
-# An overlap of this length interrupts. Without transcripts, a shorter one never does.
-_INTERRUPTS_MS, _INTERRUPTS_UNTRANSCRIBED_MS = 704, 512
+# An overlap of this length interrupts. Without transcripts, even a short word has to.
+_INTERRUPTS_MS, _INTERRUPTS_UNTRANSCRIBED_MS = 704, 192
 # Once speech has started, the threshold is this much lower, so a soft syllable does not end it.
 _HYSTERESIS = 0.15
-_NUMBER_GAP_SECONDS = 1.3
+# The longest gap inside a number. If the caller's audio stops, the second limit is in real time.
+_NUMBER_GAP_SECONDS, _NUMBER_TIMEOUT = 1.5, 5.0
 # Audio without speech is kept for this long, in case the client commits it anyway.
 _QUIET_SECONDS_KEPT = 15
 
@@ -46,6 +48,7 @@ class TurnTaking:
         self.on_change: Callable[[], None] = lambda: None
         """Called for a change that needs a checkpoint, although it has no event."""
         self._turns = 0
+        self._last_heard = (0.0, 0.0)
         self._silence_needed: int | None = None
         """The end-of-turn model's verdict on the current pause. A takeover asks again."""
         self._state = state
@@ -181,8 +184,9 @@ class TurnTaking:
 
     def _announce_speech(self, detection: TurnDetection) -> None:
         turn = self._turn
-        if turn.overlap_ms and self._conversation.overlaps():
+        if self._conversation.overlaps():
             # This speech continues an overlap that still waits for its transcript.
+            turn.overlap_ms = turn.overlap_ms or WINDOW_MS
             return self.accept_overlaps()
         turn.overlap_ms = 0
         self._tell_of_speech(turn.speech or "", turn.speech_start_ms, detection)
@@ -195,6 +199,7 @@ class TurnTaking:
     def _stop_speech(self, detection: TurnDetection) -> None:
         turn, end_ms = self._turn, round(self._turn.heard_seconds * 1000)
         self._turns += 1
+        turn.speech_ended = turn.heard_seconds - turn.run_ms / 1000
         if not turn.overlap_ms:
             self._dialect.emit(events.SpeechStopped(item_id=turn.speech or "", audio_end_ms=end_ms))
             self._commit(Entry(item := self._new_item()))
@@ -257,21 +262,26 @@ class TurnTaking:
             return
         unanswered = takewhile(lambda i: i.role == "user", reversed(self._conversation.finished))
         if ends_inside_number(" ".join(reversed([each.text for each in unanswered]))):
-            # `idle_since` is the end of the turn, so the time for the transcript is not added.
-            turn.answer_after = turn.idle_since + _NUMBER_GAP_SECONDS
+            turn.answer_after = turn.speech_ended + _NUMBER_GAP_SECONDS
 
-    @property
-    def waits_for_digits(self) -> bool:
-        turn = self._turn
-        return turn.heard_seconds < turn.answer_after and self.detection is not None
+    def seconds_to_wait_for_digits(self) -> float:
+        """Return 0 if the answer need not wait, and else how long it may wait for more audio."""
+        turn, now = self._turn, time.monotonic()
+        is_unfinished = turn.speech or turn.heard_seconds < turn.answer_after
+        if not (turn.wants_answer and turn.answer_after and is_unfinished and self.detection):
+            return 0
+        if self._last_heard[0] != turn.heard_seconds:
+            self._last_heard = (turn.heard_seconds, now)
+        return max(self._last_heard[1] + _NUMBER_TIMEOUT - now, 0)
 
     def _check_idle(self, detection: TurnDetection, timeout: float) -> None:
         turn = self._turn
         since = max(turn.idle_since, self._state.position.playback_ends_heard)
         if turn.heard_seconds - since < timeout or turn.response or turn.wants_answer:
             return
-        if any(last.call for last in self._conversation.finished[-1:]):
-            # The client is running a tool, so the silence is not the caller's.
+        if self._conversation.open_calls():
+            # A tool is running, so the silence is not the caller's.
+            turn.idle_since = turn.heard_seconds
             return
         self._turns += 1
         self._input_buffer.keep_last(timeout)

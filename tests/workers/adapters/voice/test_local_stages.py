@@ -197,19 +197,19 @@ async def test_whisper_follows_each_sessions_language_and_prompt(device):
         return "".join([piece async for piece in stage.transcribe(speech)])
 
     with capture_logs() as logs:
-        plain, unknown, german, prompted = await asyncio.gather(
+        plain, unknown, german, prompted, overlong = await asyncio.gather(
             transcribe(),
             transcribe(language="xx"),
             transcribe(language="de-DE"),
-            transcribe(prompt="<|en|> " + "THE LETTERS ARE ALL LARGE. " * 100),
+            transcribe(prompt="so we talked about the weather and then we went home"),
+            transcribe(prompt="<|en|> " + " ".join(map(str, range(1000)))),
         )
     await stage.stop()
     assert plain == unknown != german
-    assert (prompted != plain, "young man" in prompted.lower(), "LARGE" in prompted) == (
-        True,
-        True,
-        False,
-    )
+    # Whisper copies the style of its prompt, and does not repeat the prompt.
+    assert (prompted.islower(), plain.islower()) == (True, False)
+    assert ("young man" in prompted, "weather" in prompted) == (True, False)
+    assert overlong
     assert ignored(logs) == ["language"]
 
 

@@ -51,7 +51,7 @@ async def running(*command):
         yield child
     finally:
         await child.kill()
-        print(*child.lines[-60:], sep="\n")
+        print(*list(child.lines)[-60:], sep="\n")
 
 
 def llama(gguf, template):
