@@ -99,6 +99,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} delays frames by over 50 ms"
 
+  - name: stayline-webhooks
+    rules:
+      - alert: StaylineWebhooksLate
+        expr: max(stayline_fleet_webhook_oldest_seconds) > 300
+        for: 1m
+        labels: {severity: ticket}
+        annotations:
+          summary: "A webhook has not been delivered for over 5 minutes"
+      - alert: StaylineWebhooksDropped
+        expr: max(increase(stayline_fleet_webhooks_dropped_total[10m])) > 0
+        labels: {severity: page}
+        annotations:
+          summary: "Webhooks were given up, so the records of some calls are lost"
+
   - name: stayline-redis
     rules:
       - alert: StaylineRedisUnreachable

@@ -10,30 +10,19 @@ from functools import partial
 
 import aiohttp
 
+from tests.chaos.backend import Backend
+from tests.chaos.sockets import SOCKET_ERRORS, Refused, abort
+
 STALE_AUDIO = base64.b64encode(b"from a replaced socket").decode()
 
 LINK_TIMEOUT = 1.0
 ANSWER_TIMEOUT = 15
 
 _ENDS = ("session.closed", "session.expired", "session.resync_required")
-_SOCKET_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 
 
 def append(audio):
     return {"type": "input_audio_buffer.append", "audio": audio}
-
-
-class Refused(aiohttp.ClientError):
-    """A gateway refused an upgrade. `error` is the error object in its response."""
-
-    def __init__(self, error):
-        self.error = error
-
-
-async def raise_refusal(response):
-    """Raise `Refused` for an error response, whose body aiohttp's own exception would omit."""
-    if not response.ok:
-        raise Refused((await response.json())["error"])
 
 
 class Caller(ABC):
@@ -53,6 +42,7 @@ class Caller(ABC):
         self._unsent = asyncio.Event()
         self._abandoned = []
         self._finished = False
+        self._configured = asyncio.Event()
 
     @abstractmethod
     async def _speak(self):
@@ -76,19 +66,26 @@ class Caller(ABC):
         self._note("began", model=self.model)
         async with asyncio.TaskGroup() as tasks:
             speaking = tasks.create_task(self._speak())
+            backend = tasks.create_task(self._run_backend())
             try:
                 while not self._finished:
                     await self._use_a_socket()
                     await asyncio.sleep(0.05)
             finally:
                 speaking.cancel()
+                backend.cancel()
                 for socket in (self._socket, *self._abandoned):
-                    _abort(socket)
+                    abort(socket)
+
+    async def _run_backend(self):
+        if self._world.has_backends and random.Random(f"{self._world.seed} {self._name}!").random() < 0.5:
+            await self._configured.wait()
+            await Backend(self._world, self._name, self._session_id).run()
 
     def drop(self):
         """Abort the socket without a close frame."""
         self._note("abandoned", socket=self._sockets)
-        _abort(self._socket)
+        abort(self._socket)
         self.gateway = None
         self._reading.cancel()
 
@@ -118,14 +115,14 @@ class Caller(ABC):
         if not self._reading.cancelled():
             self._reading.result()
             note("closed", code=self._socket and self._socket.close_code)
-        _abort(self._socket)
+        abort(self._socket)
         # Without a token there is nothing to resume.
         self._finished |= self._token is None
 
     async def _converse(self, gateway, note):
         self._socket = writing = None
         try:
-            with suppress(*_SOCKET_ERRORS):
+            with suppress(*SOCKET_ERRORS):
                 connected = partial(
                     note, "connected", gateway=gateway.name, cursor=self._choose_cursor()
                 )
@@ -190,6 +187,8 @@ class Caller(ABC):
         number = event.get("server_event_seq", 0)
         if number > self._cursor:
             self._react(event)
+        if event["type"] == "session.updated":
+            self._configured.set()
         self._cursor, self._socket_cursor = (
             max(self._cursor, number),
             max(self._socket_cursor, number),
@@ -204,7 +203,7 @@ class Caller(ABC):
 
     async def _write(self, socket, replaced):
         await self._send_stale_audio(replaced)
-        with suppress(*_SOCKET_ERRORS):
+        with suppress(*SOCKET_ERRORS):
             while True:
                 self._unsent.clear()
                 while self._sent < len(self._inputs):
@@ -218,15 +217,11 @@ class Caller(ABC):
 
     async def _send_stale_audio(self, replaced):
         for socket in replaced:
-            asyncio.get_running_loop().call_later(5, _abort, socket)
+            asyncio.get_running_loop().call_later(5, abort, socket)
         for socket in replaced:
-            with suppress(*_SOCKET_ERRORS):
+            with suppress(*SOCKET_ERRORS):
                 async with asyncio.timeout(LINK_TIMEOUT):
                     for _ in range(100):
                         await socket.send_json(append(STALE_AUDIO))
 
 
-def _abort(socket):
-    connection = socket and socket._response.connection
-    if connection and connection.transport:
-        connection.transport.abort()

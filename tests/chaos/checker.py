@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from itertools import groupby, pairwise
 
-from tests.chaos import conversation_checks
+from tests.chaos import backend_checks, conversation_checks
 from tests.chaos.caller import STALE_AUDIO
 from tests.chaos.conversation_caller import is_collision
 from tests.chaos.lost_writes import DETECTION_SECONDS
@@ -255,6 +255,7 @@ _CALL_CHECKS = (
     responses_and_sessions_end_once,
     no_resume_counts_twice,
     call_ends_for_an_allowed_reason,
+    backend_checks.violations,
 )
 _CHECKS_BY_MODEL = {
     "echo": (*_CALL_CHECKS, audio_is_echoed_once_in_order),
@@ -311,6 +312,7 @@ def counts(history):
         "tracks": dict(Counter(fault["track"] for fault in faults).most_common()),
         "echo": _call_counts(echoes),
         "script": _call_counts(conversations) | conversation_checks.counts(conversations),
+        "backends": backend_checks.counts(calls),
         "rewrites": sum('"rewriting"' in logged["line"] for logged in history.all("logged")),
     }
 

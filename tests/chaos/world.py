@@ -11,9 +11,9 @@ from broker import open_store
 from stayline import StaylineError
 from stayline_cli.local.stack import Node, local_stack
 from tests.chaos import witness
-from tests.chaos.caller import raise_refusal
 from tests.chaos.history import History
 from tests.chaos.lost_writes import DETECTION_SECONDS
+from tests.chaos.sockets import raise_refusal
 from tests.support.proxy import Proxy, proxied
 from tests.support.redises import many_redises
 
@@ -45,6 +45,7 @@ class World:
         self.pools = {pool: [] for pool in ("gateways", *models)}
         self.gateways, self.proxies, self.callers = self.pools["gateways"], [], []
         self.faults_done = False
+        self.has_backends = "script" in models
         self._writes_in_doubt_until = 0
         self._resources = resources
         self._names = (f"call-{number}" for number in itertools.count(1))

@@ -215,6 +215,30 @@ tests:
           - exp_labels: {severity: ticket}
             exp_annotations: {summary: "The p99 time of a write to Redis is over 20 ms"}
 
+  - name: StaylineWebhooksLate
+    interval: 1m
+    input_series:
+      - {series: stayline_fleet_webhook_oldest_seconds, values: 0+60x20}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: StaylineWebhooksLate}
+      - eval_time: 10m
+        alertname: StaylineWebhooksLate
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations: {summary: "A webhook has not been delivered for over 5 minutes"}
+
+  - name: StaylineWebhooksDropped
+    interval: 1m
+    input_series:
+      - {series: stayline_fleet_webhooks_dropped_total, values: 3+0x15 4+0x5}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: StaylineWebhooksDropped}
+      - eval_time: 18m
+        alertname: StaylineWebhooksDropped
+        exp_alerts:
+          - exp_labels: {severity: page}
+            exp_annotations: {summary: "Webhooks were given up, so the records of some calls are lost"}
+
   - name: A session is counted once when two gateways report it
     input_series:
       - {series: 'stayline_fleet_slots{instance="a", model="voice"}', values: 8}

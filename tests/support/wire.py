@@ -162,6 +162,10 @@ class Wires:
         await (wire := Wire(socket, self.session_ids, speaks_ga=True)).next()
         return wire
 
+    async def backend(self, url, call, key=None, **query):
+        """Join the session of the wire `call` as a backend, and read the first event."""
+        return await self.ga(url, key, call_id=call.session_id, **query)
+
     async def refusal(self, url, key=None, headers=(), **query):
         """Request an upgrade that must be refused, and return the status, error and headers."""
         async with self.http.get(

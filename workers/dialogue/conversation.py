@@ -32,6 +32,8 @@ class Conversation:
         """Speech that is still in separate frames. Joining can be slow, so a thread does it."""
         self.deleted_unsaved: dict[int, Entry] = {}
         """Entries that were changed and then deleted since the last checkpoint."""
+        self.dropped_unused: list[str] = []
+        """The ids of items that lost their speech before it was transcribed or answered."""
         self._state = state
         self._entries = state.entries
         self._changed = state.changed_keys
@@ -131,6 +133,8 @@ class Conversation:
         # Count two more entries: the new item and its response.
         if _fits(len(self._entries) + 2, self._characters + characters):
             return
+        if self._state.settings.transcribes_only and len(self.untranscribed()) + 2 <= _MAX_ITEMS:
+            return
         unseen = list(takewhile(lambda e: not e.is_answer, reversed(self._entries.values())))
         if not _fits(len(unseen) + 2, sum(map(_characters, unseen)) + characters):
             raise StaylineError(
@@ -150,7 +154,9 @@ class Conversation:
                 self._entries[later] = self._entries.pop(later)
         self._load_speech(key)
         while self._speech_bytes > _MAX_SPEECH_BYTES or self._speech_seconds > _MAX_SPEECH_SECONDS:
-            self._drop_speech(next(iter(self._speech)))
+            if (oldest := next(iter(self._speech))) not in self._used_speech:
+                self.dropped_unused.append(self._entries[oldest].item.id)
+            self._drop_speech(oldest)
         return list(self._evict_oldest(key))
 
     def _evict_oldest(self, newest: int) -> Iterator[str]:

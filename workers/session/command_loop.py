@@ -78,9 +78,9 @@ class CommandLoop:
         self.has_started = self._stopping = False
         self._snapshot_due = False
         self._paused_until = 0.0
+        self._timer: asyncio.TimerHandle | None = None
         self._response_at_snapshot = self.dialogue.state.turn.response
         self._settings_due_at = time.monotonic() + _WAIT_FOR_SETTINGS
-        self._timer: asyncio.TimerHandle | None = None
         inbox.on_interruption = self._interrupt_early
         session.snapshots_in = asyncio.current_task() if self.takes_snapshots else None
 
@@ -138,6 +138,7 @@ class CommandLoop:
                 elif self.takes_snapshots and self._needs_snapshot():
                     await self.session.take_snapshot("checkpoint")
                 else:
+                    self._prepare_turn_end()
                     await self._next_command()
             # Yield, so that a backlog of commands cannot starve other sessions.
             await asyncio.sleep(0)
@@ -150,21 +151,27 @@ class CommandLoop:
     def _may_start_request(self) -> bool:
         # A GA client chooses its audio format only after the session has opened.
         is_unconfigured = self.dialogue.applied == 1 and self._claim.lease.dialect == "ga"
-        if is_unconfigured and not self._has_passed(self._settings_due_at - time.monotonic()):
+        if is_unconfigured and self._wake_in(self._settings_due_at - time.monotonic()):
             return False
         return self.dialogue.actions.may_start_request
 
     def _may_hang_up(self) -> bool:
         wait = self.dialogue.actions.seconds_until_hang_up(is_busy=bool(self.side_jobs))
-        return self._has_passed(wait)
+        return not self._wake_in(wait)
 
-    def _has_passed(self, seconds_from_now: float) -> bool:
-        """Return whether a moment has passed. If it has not, wake the loop at that moment."""
-        if self._timer is not None:
-            self._timer.cancel()
-        if seconds_from_now > 0:
-            self._timer = asyncio.get_running_loop().call_later(seconds_from_now, self._inbox.wake)
-        return seconds_from_now <= 0
+    def _prepare_turn_end(self) -> None:
+        turn_taking = self.dialogue.turn_taking
+        if (detection := turn_taking.detection) and detection.eagerness:
+            self._models.end_of_turn.start_loading()
+            self._wake_in(turn_taking.seconds_to_wait_for_digits())
+
+    def _wake_in(self, seconds: float) -> bool:
+        """Wake the loop after this time. Returns false if the time has already passed."""
+        if seconds > 0:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._inbox.wake)
+        return seconds > 0
 
     async def _start(self, replay_through: int) -> None:
         if self.dialogue.applied == 0:
