@@ -46,7 +46,10 @@ class Backend:
                 return await self._world.http.ws_connect(f"{gateway.url}/v1/realtime", params=query)
         except Refused as refused:
             # A full session refuses a join only if earlier joins were lost before their reply.
-            if not refused.error.get("retryable") and refused.error["code"] != "concurrency_limit_exceeded":
+            if (
+                not refused.error.get("retryable")
+                and refused.error["code"] != "concurrency_limit_exceeded"
+            ):
                 self._end(refused.error["code"])
             raise
 
@@ -80,7 +83,9 @@ class Backend:
                     command = {"type": "session.update", "session": session}
                     await socket.send_json(command | {"client_event_seq": number})
                 sent = self._commands
-                await socket.send_json({"type": "session.event_ack", "server_event_seq": self._cursor})
+                await socket.send_json(
+                    {"type": "session.event_ack", "server_event_seq": self._cursor}
+                )
                 await asyncio.sleep(_COMMAND_INTERVAL)
 
 

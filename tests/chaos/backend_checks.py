@@ -27,7 +27,9 @@ def _shared(events):
 
 def _had_a_double_fault(call):
     """Return whether Redis lost writes while the worker or the backend's socket was lost too."""
-    resumes = [r["at"] for r in call.all("backend received") if r["event"]["type"] == "session.resumed"]
+    resumes = [
+        r["at"] for r in call.all("backend received") if r["event"]["type"] == "session.resumed"
+    ]
     return any("restored_at" not in loss for loss in call.losses) or any(
         fault["at"] <= at <= fault.get("until", at) + DETECTION_SECONDS
         for fault in call.faults

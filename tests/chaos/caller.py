@@ -78,7 +78,10 @@ class Caller(ABC):
                     abort(socket)
 
     async def _run_backend(self):
-        if self._world.has_backends and random.Random(f"{self._world.seed} {self._name}!").random() < 0.5:
+        if (
+            self._world.has_backends
+            and random.Random(f"{self._world.seed} {self._name}!").random() < 0.5
+        ):
             await self._configured.wait()
             await Backend(self._world, self._name, self._session_id).run()
 
@@ -223,5 +226,3 @@ class Caller(ABC):
                 async with asyncio.timeout(LINK_TIMEOUT):
                     for _ in range(100):
                         await socket.send_json(append(STALE_AUDIO))
-
-

@@ -38,7 +38,12 @@ async def until_delivered(store):
 async def test_the_record_holds_what_was_said_and_used_across_a_takeover(site, redis, receiver):
     worker = await site.worker(old := Puppet())
     wire = await site.open((await site.gateway(**receiver.settings)).url, metadata={"from": "+1 é"})
-    call = {"call_id": wire.session_id, "tenant": "default", "model": "test", "metadata": {"from": "+1 é"}}
+    call = {
+        "call_id": wire.session_id,
+        "tenant": "default",
+        "model": "test",
+        "metadata": {"from": "+1 é"},
+    }
     assert await receiver.data_of("session.started") == call
     await wire.say("Hi \x1b[2J")
     words = (Audio(quiet(1), FORMAT, word) for word in ("One ", "two"))
@@ -90,7 +95,9 @@ async def test_a_failing_receiver_gets_the_same_event_again_and_a_purge_empties_
     await site.store.purge(wire.session_id, "operator_close")
     receiver.status = 200
     await until_delivered(site.store)
-    assert {event["id"] for event in receiver.attempts} == {event["id"] for event in receiver.events}
+    assert {event["id"] for event in receiver.attempts} == {
+        event["id"] for event in receiver.events
+    }
     assert (await receiver.data_of("session.ended"))["reason"] == "client_close"
     assert "PRIVATE" not in str(receiver.events) + str(await usage_records(site.store))
     assert await read_transcript(site.store, wire.session_id) is None
@@ -115,7 +122,16 @@ async def test_a_receiver_that_hangs_delays_no_call(site, receiver):
 async def test_the_oldest_webhooks_are_dropped_at_the_limits_and_are_counted(site, receiver):
     receiver.status, store, shard = 500, site.store, site.store.shards[0]
     url = await site.serving(Puppet(), **receiver.settings)
-    fields = ("type", "session.started", "session", f"sess_0_{'0' * 24}", "tenant", "t", "model", "m")
+    fields = (
+        "type",
+        "session.started",
+        "session",
+        f"sess_0_{'0' * 24}",
+        "tenant",
+        "t",
+        "model",
+        "m",
+    )
     old = await store.command("XADD", shard.webhooks, "1-0", "at", 1, *fields)
     await store.command("ZADD", shard.webhook_schedule, 0, old)
 
@@ -123,8 +139,11 @@ async def test_the_oldest_webhooks_are_dropped_at_the_limits_and_are_counted(sit
         return (await webhook_queue.backlog(store)).dropped == count
 
     await until(lambda: dropped(1))
-    fill = "for n = 1, 100000 do redis.call('ZADD', KEYS[2], 'inf', redis.call('XADD', KEYS[1], '*', 'a', 1)) end"
-    await store.command("EVAL", fill, 2, shard.webhooks, shard.webhook_schedule, beside=shard.webhooks)
+    add = "redis.call('ZADD', KEYS[2], 'inf', redis.call('XADD', KEYS[1], '*', 'a', 1))"
+    fill = f"for n = 1, 100000 do {add} end"
+    await store.command(
+        "EVAL", fill, 2, shard.webhooks, shard.webhook_schedule, beside=shard.webhooks
+    )
     await site.open(url)
     await until(lambda: dropped(2))
     assert (await webhook_queue.backlog(store)).waiting == 100_000

@@ -12,19 +12,22 @@ from openai import AsyncOpenAI
 
 from broker.schema.keys import process_name
 from stayline import FunctionCall
-from tests.support.adapters import Puppet
-from tests.support.proxy import proxied
 from stayline_cli.local.child import Child
 from stayline_cli.local.redis import free_port
+from tests.support.adapters import Puppet
 from tests.support.command import listing, stayline
 from tests.support.openai_server import openai_server, saying
+from tests.support.proxy import proxied
 from tests.support.sound import sentence
 from tests.support.waiting import until
 from tests.support.webhooks import SECRET
 from tests.workers.adapters.voice.calls import calling
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-GREETING, GOODBYE = "Hello, this is the restaurant. How can I help?", "Thank you for calling. Goodbye!"
+GREETING, GOODBYE = (
+    "Hello, this is the restaurant. How can I help?",
+    "Thank you for calling. Goodbye!",
+)
 # The example's own tool runs. This subclass only kills its process just before or just after.
 DYING = f"""
 import os, sys
@@ -89,7 +92,10 @@ async def test_the_agent_greets_books_once_hangs_up_and_posts_its_transcript(
     assert {row["adapter_version"] for row in await listing(stack.redis, "workers")} == {"1"}
     base_url, said = f"{gateway.url.replace('ws', 'http')}/v1", []
     async with AsyncOpenAI(base_url=base_url, api_key="unused") as client:
-        body = {"session": {"type": "realtime", "model": "booking"}, "extra_body": {"trusted": False}}
+        body = {
+            "session": {"type": "realtime", "model": "booking"},
+            "extra_body": {"trusted": False},
+        }
         secret = (await client.realtime.client_secrets.create(**body)).value
     async with (
         AsyncOpenAI(base_url=base_url, api_key=secret) as client,
@@ -102,7 +108,9 @@ async def test_the_agent_greets_books_once_hangs_up_and_posts_its_transcript(
             elif event.type == "response.output_audio_transcript.done":
                 said.append(event.transcript)
                 if len(said) == 1:
-                    await call.input_audio_buffer.append(audio=base64.b64encode(sentence()).decode())
+                    await call.input_audio_buffer.append(
+                        audio=base64.b64encode(sentence()).decode()
+                    )
                 elif len(said) == 2:
                     # Once the result is recorded, no worker may run the tool again.
                     await stack.worker(f"{file}:Booking", *flags)
@@ -114,7 +122,9 @@ async def test_the_agent_greets_books_once_hangs_up_and_posts_its_transcript(
     assert said == [GREETING, "Your table is booked.", GOODBYE]
     assert not any(worker.process.running for worker in workers)
     with closing(sqlite3.connect(database)) as bookings:
-        assert [row[1:] for row in bookings.execute("SELECT * FROM bookings")] == [("Ann", "19:00", 4)]
+        assert [row[1:] for row in bookings.execute("SELECT * FROM bookings")] == [
+            ("Ann", "19:00", 4)
+        ]
     await receiver.line_with("Ended: 'agent_hangup'")
     assert [line.partition(": ")[2].strip("'") for line in receiver.lines][:-1] == [
         *(GREETING, "What time is it?", "book", "Booked", "Your table is booked."),
@@ -133,7 +143,10 @@ async def test_the_backend_example_answers_a_tool_after_its_gateway_is_killed(st
     url = await site.serving(model := Puppet())
     caller, gateway = await site.ga(url), await stack.gateway()
     async with proxied(gateway.url) as balancer:
-        variables = {"OPENAI_BASE_URL": f"{balancer.url.replace('ws', 'http')}/v1", "OPENAI_API_KEY": "a"}
+        variables = {
+            "OPENAI_BASE_URL": f"{balancer.url.replace('ws', 'http')}/v1",
+            "OPENAI_API_KEY": "a",
+        }
         command = [sys.executable, EXAMPLES / "backend.py", caller.session_id]
         backend = await Child.start("backend", command, variables)
         try:

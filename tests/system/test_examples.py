@@ -44,7 +44,10 @@ async def test_the_countdown_example_answers_and_passes_check_adapter(stack):
     assert (result.out, checked.status) == ("3 2 1 \n", 0), (result, checked)
 
 
-@pytest.mark.parametrize(("page", "example"), [("adapters", "shout"), ("engine", "countdown"), ("agent", "booking"), ("backends", "backend")])
+@pytest.mark.parametrize(
+    ("page", "example"),
+    [("adapters", "shout"), ("engine", "countdown"), ("agent", "booking"), ("backends", "backend")],
+)
 def test_the_docs_quote_an_example_word_for_word(page, example):
     (quoted, *_) = re.findall(
         r"```python\n(.*?)```", (ROOT / f"docs/guides/{page}.md").read_text(), re.S

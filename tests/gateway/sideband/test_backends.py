@@ -24,7 +24,9 @@ async def call(site):
     worker = await site.worker(model := Puppet(out_of_band=True))
     caller = await site.ga((await site.gateway()).url)
     await caller.settle()
-    return SimpleNamespace(model=model, worker=worker, caller=caller, url=(await site.gateway()).url)
+    return SimpleNamespace(
+        model=model, worker=worker, caller=caller, url=(await site.gateway()).url
+    )
 
 
 def sdk(url, key="unused"):
@@ -56,7 +58,11 @@ async def test_the_openai_sdk_updates_the_session_answers_a_tool_and_hangs_up(ca
             await receive("response.created")
             await backend.response.cancel()
             assert (await receive("response.done")).response.status == "cancelled"
-            assert [item.text for item in model.told["respond"][1].history] == ["Time?", "", "12:00"]
+            assert [item.text for item in model.told["respond"][1].history] == [
+                "Time?",
+                "",
+                "12:00",
+            ]
             await client.realtime.calls.hangup(caller.session_id)
             assert [event async for event in backend] == []
         await client.realtime.calls.hangup(caller.session_id)
@@ -195,7 +201,9 @@ async def test_a_backend_is_not_bound_by_the_callers_secret(site):
     body = {"session": {"instructions": "Locked"}}
     _, secret = await site.rest(url, "/v1/realtime/client_secrets", json=body)
     caller = await site.ga(url, secret["value"])
-    assert (await (await site.backend(url, caller)).update(instructions="New"))["instructions"] == "New"
+    assert (await (await site.backend(url, caller)).update(instructions="New"))[
+        "instructions"
+    ] == "New"
     refusal = await site.refusal(url, secret["value"], call_id=caller.session_id)
     assert (refusal.status, refusal.error["code"]) == (403, "forbidden")
     path = f"/v1/realtime/calls/{caller.session_id}/hangup"
@@ -208,9 +216,12 @@ async def test_an_unknown_call_and_another_tenants_are_refused_alike(site, tmp_p
     caller, ended = await site.ga(url, ours), await site.ga(url, ours)
     await site.store.end(ended.session_id, "test_over")
     tries = [(theirs, caller.session_id), (ours, UNKNOWN_ID), (ours, "é:{1}"), (ours, "")]
-    joins = [await site.refusal(url, key, call_id=id) for key, id in (*tries, (ours, ended.session_id))]
+    joins = [
+        await site.refusal(url, key, call_id=id) for key, id in (*tries, (ours, ended.session_id))
+    ]
     hang_ups = [
-        await site.rest(url, f"/v1/realtime/calls/{id}/hangup", key, data=b"") for key, id in tries[:3]
+        await site.rest(url, f"/v1/realtime/calls/{id}/hangup", key, data=b"")
+        for key, id in tries[:3]
     ]
     replies = [*((join.status, {"error": join.error}) for join in joins), *hang_ups]
     assert replies == [replies[0]] * 8
@@ -239,6 +250,8 @@ async def test_a_backend_can_turn_detection_off_while_the_caller_speaks(site, ca
     await backend.update(audio={"input": {"turn_detection": None}})
     await speaking
     await call.caller.say("Still there?", respond=False)
-    while (await call.caller.until("conversation.item.done"))["item"]["content"][0].get("text") is None:
+    while (await call.caller.until("conversation.item.done"))["item"]["content"][0].get(
+        "text"
+    ) is None:
         pass
     assert DELTA not in call.caller.types

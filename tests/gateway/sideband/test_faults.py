@@ -20,7 +20,9 @@ async def add(backend, number):
 
 
 def added(wire):
-    return [int(event["item"]["content"][0]["text"]) for event in wire.all("conversation.item.done")]
+    return [
+        int(event["item"]["content"][0]["text"]) for event in wire.all("conversation.item.done")
+    ]
 
 
 async def until_added(wire, count):
@@ -39,7 +41,9 @@ async def test_a_resume_repeats_no_command_and_misses_no_event(site):
     key = site.store.shard(caller.session_id).backend_commands(caller.session_id)
 
     async def is_stored():
-        return b'"2"' in (await site.store.command("XRANGE", key, "-", "+") or [[0, [b""]]])[-1][1][-1]
+        return (
+            b'"2"' in (await site.store.command("XRANGE", key, "-", "+") or [[0, [b""]]])[-1][1][-1]
+        )
 
     await until(is_stored)
     await site.worker(Puppet())

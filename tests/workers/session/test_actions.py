@@ -114,7 +114,10 @@ async def test_an_adapters_tool_call_is_stored_and_is_shown_only_to_backends(sit
     output = {"type": "function_call_output", "call_id": "id", "output": "Forged"}
     await backend.send("conversation.item.create", item=output)
     assert (await backend.error())["code"] == "invalid_tool_call_id"
-    assert [event["item"]["id"] for event in backend.all("conversation.item.done")] == ["call", "said"]
+    assert [event["item"]["id"] for event in backend.all("conversation.item.done")] == [
+        "call",
+        "said",
+    ]
 
 
 async def test_a_checkpoint_holds_a_fresh_snapshot_and_works_inside_a_hook(site):

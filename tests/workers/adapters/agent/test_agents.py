@@ -12,7 +12,14 @@ from stayline import Agent, LoadContext, StaylineError, ToolCall, tool
 from tests.support.moves import force_takeover
 from tests.support.openai_server import openai_server, saying
 from tests.support.waiting import until
-from tests.workers.adapters.voice.calls import CLOCK, calling, calls_of, contents, done, transcript_of
+from tests.workers.adapters.voice.calls import (
+    CLOCK,
+    calling,
+    calls_of,
+    contents,
+    done,
+    transcript_of,
+)
 from workers.adapters.agent import AgentVoice
 
 
@@ -78,14 +85,23 @@ async def call(site, server, *answers, **session):
 async def test_a_tool_runs_in_the_worker_and_its_result_is_answered(site, server, worker):
     await worker(host := Host())
     answers = calling("book", people="4"), saying("Booked."), calling("clock")
-    wire = await call(site, server, *answers, instructions="Be brief.", tools=[CLOCK], metadata={"a": "b"})
+    wire = await call(
+        site, server, *answers, instructions="Be brief.", tools=[CLOCK], metadata={"a": "b"}
+    )
     assert (await done(wire))["output"] == []
     await done(wire)
     first, second = server.asked["completions"]
-    assert (contents(first)[0], contents(second)[-1]) == ("Take bookings.\n\nBe brief.", '{"seats":4}')
+    assert (contents(first)[0], contents(second)[-1]) == (
+        "Take bookings.\n\nBe brief.",
+        '{"seats":4}',
+    )
     book, clock = (each["function"] for each in first["tools"])
     assert (book["description"], book["parameters"]["required"]) == ("Book a table.", ["people"])
-    assert book["parameters"]["properties"]["people"] == {"type": "integer", "minimum": 1, "description": "Adults"}
+    assert book["parameters"]["properties"]["people"] == {
+        "type": "integer",
+        "minimum": 1,
+        "description": "Adults",
+    }
     assert (list(book["parameters"]["$defs"]), clock["name"]) == (["Guest"], "clock")
     assert (transcript_of(wire), host.calls[0].metadata) == ("Booked.", {"a": "b"})
     assert "book" not in "".join(wire.frames)
@@ -158,7 +174,12 @@ async def test_a_drain_lets_a_running_tool_finish(site, server, worker):
 async def test_a_caller_cannot_run_a_tool_by_adding_its_call(site, server, worker):
     first = await worker(Host())
     wire = await site.ga((await site.gateway()).url)
-    item = {"type": "function_call", "name": "book", "arguments": '{"people": 1}', "from_adapter": True}
+    item = {
+        "type": "function_call",
+        "name": "book",
+        "arguments": '{"people": 1}',
+        "from_adapter": True,
+    }
     await wire.send("conversation.item.create", item=item)
     await wire.settle()
     await force_takeover(site, first, wire)

@@ -50,7 +50,7 @@ def call_part(name=None, arguments=None, **fields):
     return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}} | fields])
 
 
-def calling(name, id="call_1", **arguments):
+def calling(name, /, id="call_1", **arguments):
     return [call_part(name, json.dumps(arguments), index=0, id=id), delta("tool_calls")]
 
 
