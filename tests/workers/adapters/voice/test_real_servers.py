@@ -110,12 +110,18 @@ async def test_llama_cpp_with_a_strict_template_and_a_small_context(site, voice,
 async def test_llama_cpp_calls_a_tool_and_takes_its_result(site, voice, gguf):
     day = {"type": "object", "properties": {"day": {"enum": ["Monday"]}}, "required": ["day"]}
     async with llama(gguf, WITH_TOOLS) as server:
-        extra = json.dumps({"logit_bias": [["<", 8]], "seed": 1})
-        adapter = await voice(chat_url=server.url, chat_extra=extra, timeout="120")
+        adapter = await voice(chat_url=server.url, chat_extra='{"temperature": 0}', timeout="120")
         wire = await site.ga(await site.serving(adapter))
         tools = {"tools": [BOOK | {"parameters": day}], "parallel_tool_calls": False}
         await wire.update(output_modalities=["text"], tool_choice="required", **tools)
-        response = await ask(wire, "Call the tool book for Monday.")
+        # So small a model needs examples.
+        for id in ("call_1", "call_2"):
+            await wire.say("Book for Monday.", respond=False)
+            call = {"type": "function_call", "name": "book", "arguments": '{"day": "Monday"}'}
+            await wire.send("conversation.item.create", item=call | {"call_id": id})
+            await add_output(wire, id, "Booked")
+            await add(wire, "assistant", "Done.")
+        response = await ask(wire, "Book for Monday.")
         ((name, arguments),) = calls_of(response)
         assert (name, json.loads(arguments)) == ("book", {"day": "Monday"})
         await wire.update(tool_choice="none", max_output_tokens=8)

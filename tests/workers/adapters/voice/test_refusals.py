@@ -78,7 +78,9 @@ async def test_a_greeting_and_two_turns_in_a_row_need_no_second_request(server, 
     assert contents(last)[2:] == ["Fine. Fine.", "One\nTwo"]
 
 
-@pytest.mark.parametrize(("status", "message"), [(400, "No"), (500, "Jinja Exception: no")])
+@pytest.mark.parametrize(
+    ("status", "message"), [(400, "No"), (500, "Jinja Exception: no"), (500, "Error")]
+)
 async def test_a_strict_template_gets_system_messages_and_tools(server, wire, status, message):
     server.rules["completions"] = lambda b: (
         None if alternates(b["messages"]) else refusal(message, status)

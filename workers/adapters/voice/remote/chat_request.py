@@ -43,9 +43,11 @@ class ChatRequest(Request[Piece]):
         self._may_adjust = may_adjust
         self._guesses: Iterator[Adjustments] | None = None
         self._first_refusal = ""
+        self._attempts = 0
 
     def begin(self, server: Server) -> None:
         super().begin(server)
+        self._attempts += 1
         self._guesses, self._first_refusal = None, ""
         if self._question.out_of_band:
             self.adjustments = replace(self.adjustments, left_out=frozenset())
@@ -108,10 +110,17 @@ class ChatRequest(Request[Piece]):
             return True
         if _TEMPLATE_FAILED.search(failure.detail) and failure.status != 404:
             failure.is_refusal, failure.retryable = True, False
-        if not failure.is_refusal:
-            return self._use(self._leaving_out(self.adjustments, self._earlier_failed_turns()))
-        self._guesses = self._guesses or self._all_guesses(self.adjustments)
+        guess = self._all_guesses if failure.is_refusal else self._safe_guesses
+        self._guesses = self._guesses or guess(self.adjustments)
         return any(map(self._use, self._guesses))
+
+    def _safe_guesses(self, start: Adjustments) -> Iterator[Adjustments]:
+        """Guess after a status that may also be an outage, and so leave no old turns out."""
+        failed = self._earlier_failed_turns()
+        yield self._leaving_out(start, failed)
+        # `transformers serve` answers a template's objection with a bare 500, every time.
+        if failed or self._attempts > 1:
+            yield from (replace(start, form=form) for form in range(start.form + 1, len(FORMS)))
 
     def _use(self, adjustments: Adjustments | None) -> bool:
         """Switch to these adjustments, and return whether the request is now different."""

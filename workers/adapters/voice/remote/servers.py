@@ -192,15 +192,23 @@ class RemoteStage(Stage):
                 if has_output or not adjustments_left or not request.adjust(failure):
                     raise
 
-    async def _post(self, server: Server, request: Request[_T], first: float) -> AsyncGenerator[_T]:
+    async def _open(self, server: Server, request: Request[Any]) -> aiohttp.ClientResponse:
         url = (server.url / request.path).with_query(server.url.query)
+        post = partial(self._http.post, url, allow_redirects=False, headers=server.headers)
+        try:
+            return await post(**request.arguments())
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError):
+            # The server may just have closed an idle connection. uvicorn does so after every 500.
+            return await post(**request.arguments())
+
+    async def _post(self, server: Server, request: Request[_T], first: float) -> AsyncGenerator[_T]:
         timeout = first + request.extra_seconds
         deadline = asyncio.get_running_loop().time() + timeout
         try:
             async with asyncio.timeout_at(deadline):
-                response = await self._http.post(
-                    url, allow_redirects=False, headers=server.headers, **request.arguments()
-                )
+                response = await self._open(server, request)
             async with response:
                 async with asyncio.timeout_at(deadline):
                     if response.status != 200:
