@@ -9,12 +9,16 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from broker.schema.keys import ShardKeys, process_name
+from broker.schema import messages
+from broker.schema.keys import ShardKeys, process_name, shard_of
 from broker.schema.lease import Lease
 from broker.store import PAGE, Store
 from stayline import StaylineError
 
 SessionState = Literal["queued", "active", "detached", "ended"]
+
+_WHOLE_ID = re.compile(r"sess_\d{1,4}_[0-9a-f]{24}", re.ASCII)
+_ENDED_CURSOR = re.compile(r"\d{1,15}-\d{1,15}-\d{1,4}", re.ASCII)
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -36,7 +40,10 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 
 class Filter(Struct, frozen=True, kw_only=True):
-    """The conditions that a session must match. With no `state`, only live sessions are listed."""
+    """The conditions that a session must match.
+
+    With no `state`, only live sessions are listed, except that a `search` also finds ended ones.
+    """
 
     state: SessionState | None = None
     model: str | None = None
@@ -44,14 +51,23 @@ class Filter(Struct, frozen=True, kw_only=True):
     gateway: str | None = None
     worker: str | None = None
     metadata: dict[str, str] = {}
+    search: str | None = None
+    """Part of the id, the tenant or a metadata entry (`key=value`), in any letter case."""
 
     def admits(self, session: Summary) -> bool:
+        if self.search is not None and not _contains(session, self.search.casefold()):
+            return False
         names = [process_name(holder or "") for holder in (session.gateway, session.worker)]
         wanted = (self.state, self.model, self.tenant, self.gateway, self.worker)
         found = (session.state, session.model, session.tenant, *names)
         return self.metadata.items() <= session.metadata.items() and all(
             want in (None, have) for want, have in zip(wanted, found, strict=True)
         )
+
+
+def _contains(session: Summary, text: str) -> bool:
+    entries = (f"{key}={value}" for key, value in session.metadata.items())
+    return any(text in field.casefold() for field in (session.id, session.tenant, *entries))
 
 
 class Page(NamedTuple):
@@ -92,9 +108,17 @@ async def find(
     if wanted.state == "ended" and (wanted.gateway or wanted.worker):
         message = "An ended session has no gateway or worker. Its timeline lists the earlier ones"
         raise StaylineError("invalid_filter", message)
+    # Look a whole id up directly, so that it is found however many sessions there are.
+    if after is None and (named := await _by_id(store, wanted.search or "")) is not None:
+        return Page([named] if wanted.admits(named) else [], None)
     found: list[Summary] = []
     read, previous = 0, after
-    candidates = _ended(store, after) if wanted.state == "ended" else _live(store, wanted, after)
+    if wanted.state == "ended":
+        candidates = _ended(store, after)
+    elif wanted.state is None and wanted.search is not None:
+        candidates = _live_then_ended(store, wanted, after)
+    else:
+        candidates = _live(store, wanted, after)
     async for cursor, session in candidates:
         is_wanted = wanted.admits(session)
         if (is_wanted and len(found) == limit) or read == max_reads:
@@ -102,6 +126,28 @@ async def find(
         found += [session] * is_wanted
         read, previous = read + 1, cursor
     return Page(found, None)
+
+
+async def _by_id(store: Store, text: str) -> Summary | None:
+    if not _WHOLE_ID.fullmatch(text) or shard_of(text) not in range(len(store.shards)):
+        return None
+    lease = (await store.attempt(messages.Read(session=text))).lease
+    return summary_of(lease) if lease else await stored_summary(store, text)
+
+
+async def _live_then_ended(
+    store: Store, wanted: Filter, after: str | None
+) -> AsyncIterator[tuple[str, Summary]]:
+    seen = set()
+    if not _ENDED_CURSOR.fullmatch(after or ""):
+        async for cursor, session in _live(store, wanted, after):
+            seen.add(session.id)
+            yield cursor, session
+        after = None
+    async for cursor, session in _ended(store, after):
+        # A session may have ended since it was listed as live.
+        if session.id not in seen:
+            yield cursor, session
 
 
 async def _live(
@@ -125,7 +171,7 @@ class _Cursor(NamedTuple):
 
 async def _ended(store: Store, after: str | None) -> AsyncIterator[tuple[str, Summary]]:
     """Yield ended sessions, newest first. Stop at a page whose summaries have all expired."""
-    if after is not None and not re.fullmatch(r"\d{1,15}-\d{1,15}-\d{1,4}", after, re.ASCII):
+    if after is not None and not _ENDED_CURSOR.fullmatch(after):
         raise _bad_cursor(after)
     before = _Cursor(*map(int, after.split("-"))) if after else None
     while True:

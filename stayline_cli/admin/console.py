@@ -5,23 +5,26 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 import msgspec
 import structlog
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from broker import Broker
 from broker.admin import directory
 from broker.admin.census import take_census
+from broker.admin.drain_preview import preview_drain
 from broker.admin.timeline import timeline_of
 from broker.fleet import members
 from broker.schema.member import Role
 from gateway.http.errors import error_response
+from gateway.server import Gateway
 from stayline import StaylineError
 from stayline_cli import views
 from stayline_cli.admin.guard import Guard
+from stayline_cli.admin.key_check import refusal_of
 from stayline_cli.admin.port import Admin
 
 _log = structlog.get_logger()
@@ -64,11 +67,14 @@ class Console:
         self._guard = guard
         self._needs_key = needs_key
         routes = [
+            web.get("/api/status", self._api(_status)),
+            web.post("/api/check-key", self._api(self._check_key)),
             web.get("/api/fleet", self._api(self._fleet)),
             web.get("/api/sessions", self._api(_sessions)),
             web.get("/api/sessions/{id}", self._api(_session)),
             web.post("/api/sessions/{id}/close", self._api(_close)),
             web.post("/api/{role:gateway|worker}s/{name}/drain", self._api(_drain)),
+            web.get("/api/{role:gateway|worker}s/{name}/drain-preview", self._api(_drain_preview)),
         ]
         for file in files("stayline_cli").joinpath("console").iterdir():
             if (content_type := _TYPES.get(PurePath(file.name).suffix)) is not None:
@@ -76,9 +82,21 @@ class Console:
                 routes.append(web.get(path, self._file(file.read_bytes(), content_type)))
         admin.app.add_routes(routes)
 
+    def _check_access(self, request: web.Request) -> None:
+        try:
+            self._guard.check(request)
+        except web.HTTPUnauthorized as refusal:
+            was_sent = hdrs.AUTHORIZATION in request.headers
+            cause = "wrong" if was_sent else "missing or wrong"
+            refusal.text = f"The admin token is {cause}. {refusal.text}"
+            if was_sent and request.path.startswith("/api/"):
+                # A Basic challenge would open the browser's password dialog at every refresh.
+                refusal.headers[hdrs.WWW_AUTHENTICATE] = 'Bearer realm="Stayline"'
+            raise
+
     def _file(self, body: bytes, content_type: str) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            self._guard.check(request)
+            self._check_access(request)
             return web.Response(
                 body=body, content_type=content_type, charset="utf-8", headers=_HEADERS
             )
@@ -87,7 +105,7 @@ class Console:
 
     def _api(self, route: _Route) -> Handler:
         async def handle(request: web.Request) -> web.Response:
-            self._guard.check(request)
+            self._check_access(request)
             try:
                 if self._admin.running is None:
                     raise StaylineError("starting", "This gateway is starting", retryable=True)
@@ -109,6 +127,19 @@ class Console:
             "workers": list(map(views.of_member, census.workers)),
             "models": census.models,
         }
+
+    async def _check_key(self, request: web.Request, _: Broker) -> object:
+        assert self._admin.running is not None
+        gateway = self._admin.running[0]
+        assert isinstance(gateway, Gateway)
+        return {"refusal": await refusal_of(gateway, request)}
+
+
+async def _status(_: web.Request, broker: Broker) -> object:
+    """Report whether Redis is reachable. The routes that read Redis retry for 10 s instead."""
+    shards = len(broker.store.shards)
+    unreachable = len(broker.store.unreachable) if broker.ready else shards
+    return {"here": broker.member.name, "shards": shards, "unreachable_shards": unreachable}
 
 
 async def _sessions(request: web.Request, broker: Broker) -> object:
@@ -134,9 +165,16 @@ async def _close(request: web.Request, broker: Broker) -> object:
     return await _session(request, broker)
 
 
+def _role(request: web.Request) -> Role:
+    return "gateway" if request.match_info["role"] == "gateway" else "worker"
+
+
+async def _drain_preview(request: web.Request, broker: Broker) -> object:
+    return await preview_drain(broker.store, _role(request), request.match_info["name"])
+
+
 async def _drain(request: web.Request, broker: Broker) -> object:
-    (role,) = (role for role in get_args(Role) if role == request.match_info["role"])
-    store, name = broker.store, request.match_info["name"]
+    store, role, name = broker.store, _role(request), request.match_info["name"]
     chosen = members.named(await members.list_live(store, role), [name], role)
     _log.info("drain ordered from the console", role=role, name=name)
     order = await members.give_order(store, "drain", list(chosen), _ORDER_TIMEOUT)
