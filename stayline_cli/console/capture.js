@@ -4,7 +4,8 @@ class Capture extends AudioWorkletProcessor {
   #frame = new Int16Array(Math.round(sampleRate / 50));
   #filled = 0;
 
-  process([[samples = []]]) {
+  /** @param {Float32Array[][]} inputs */
+  process([[samples = new Float32Array()]]) {
     for (const sample of samples) {
       this.#frame[this.#filled++] = Math.max(-1, Math.min(1, sample)) * 32767;
       if (this.#filled === this.#frame.length) {

@@ -1,24 +1,22 @@
 // Renders the totals, the gateway table and the worker table.
 
-import { api } from "./api.js";
-import { $, confirmed, duration, emptyRow, h, pill, show, toast } from "./dom.js";
+import { $, closest, emptyRow, h, isAction, pill, show } from "./dom.js";
+import { offerDrain } from "./drain.js";
+import { count, duration } from "./words.js";
 
-const DRAINS = {
-  gateway: "The gateway moves its clients away, serves any that cannot resume, and then exits.",
-  worker: "The worker hands its sessions over to other workers, and then exits.",
-};
-
+/** @param {Fleet} fleet */
 export function showFleet({ here, gateways, workers, models }) {
+  /** @param {(model: ModelCensus) => number} figure */
   const total = (figure) => models.reduce((sum, model) => sum + figure(model), 0);
-  const [active, detached, queued] = ["active", "detached", "queued"].map((state) =>
-    total((model) => model.sessions[state]),
-  );
+  const active = total((model) => model.sessions.active);
+  const detached = total((model) => model.sessions.detached);
+  const queued = total((model) => model.sessions.queued);
   const slots = total((model) => model.slots);
   const share = slots ? `${Math.round((100 * (active + detached)) / slots)}%` : "–";
   const wait = Math.max(0, ...models.map((model) => model.longest_wait_ms));
   show(
     $("totals"),
-    tile("Active calls", active, `on ${models.length} model${models.length === 1 ? "" : "s"}`),
+    tile("Active calls", active, `on ${count(models.length, "model")}`),
     tile("Detached", detached, "waiting for their client", detached > 0),
     tile("Queued", queued, queued ? `for up to ${duration(wait)}` : "queue is empty", queued > 0),
     tile("Slots in use", share, `${active + detached} of ${slots}`),
@@ -28,10 +26,11 @@ export function showFleet({ here, gateways, workers, models }) {
     gateways.map((gateway) =>
       h(
         "tr",
+        { "data-key": gateway.name },
         h("th", gateway.name, gateway.name === here && h("small", "this console")),
         h("td", pill(gateway.state)),
         h("td.number", gateway.sessions),
-        drainButton("gateway", gateway),
+        drainButton("gateway", gateway, gateway.name === here),
       ),
     ),
   );
@@ -41,6 +40,7 @@ export function showFleet({ here, gateways, workers, models }) {
     workers.map((worker) =>
       h(
         "tr",
+        { "data-key": worker.name },
         h("th", worker.name, h("small", worker.model)),
         h("td", pill(worker.state)),
         h(
@@ -56,6 +56,11 @@ export function showFleet({ here, gateways, workers, models }) {
   );
 }
 
+/**
+ * @param {string} name
+ * @param {string | number} figure
+ * @param {string} detail
+ */
 function tile(name, figure, detail, needsAttention = false) {
   return h(
     needsAttention ? "div.tile.attention" : "div.tile",
@@ -65,22 +70,22 @@ function tile(name, figure, detail, needsAttention = false) {
   );
 }
 
-function drainButton(role, { name, state }) {
+/**
+ * @param {string} role
+ * @param {Member} member
+ */
+function drainButton(role, { name, state }, servesThisPage = false) {
   const attributes = {
     "data-role": role,
     "data-name": name,
+    "data-here": servesThisPage,
     "aria-label": `Drain ${name}`,
-    disabled: state === "draining" && "",
+    "aria-disabled": state === "draining",
   };
   return h("td.action", h("button.quiet", attributes, "Drain"));
 }
 
-$("processes").addEventListener("click", async ({ target }) => {
-  const { role, name } = target.dataset;
-  if (!role || !(await confirmed(`Drain ${name}?`, DRAINS[role], { drain: "Drain" }))) return;
-  try {
-    toast(`${name}: ${(await api(`${role}s/${encodeURIComponent(name)}/drain`, {})).detail}`);
-  } catch (error) {
-    toast(`${name}: ${error.message}`);
-  }
+$("processes").addEventListener("click", (click) => {
+  const { role, name, here } = closest(click, "button")?.dataset ?? {};
+  if (role && name && isAction(click)) offerDrain(role, name, Boolean(here));
 });

@@ -6,10 +6,12 @@ const HIGHEST_OUTPUT_RATE = 48_000;
 
 export class Sound {
   #context = new AudioContext();
+  /** @type {AbortController | null} Set while the microphone is on or is being opened. */
   #microphone = null;
+  /** @type {Set<AudioBufferSourceNode>} */
   #playing = new Set();
   #endsAt = 0;
-  #item = { id: null, seconds: 0 };
+  #item = { id: "", seconds: 0 };
 
   inputRate = this.#context.sampleRate;
   outputRate = Math.min(this.inputRate, HIGHEST_OUTPUT_RATE);
@@ -18,31 +20,55 @@ export class Sound {
     return this.#microphone !== null;
   }
 
+  /**
+   * Turns the microphone on. A `mute` takes effect even while the microphone is being opened.
+   * @param {(frame: Int16Array) => void} onFrame
+   */
   async listen(onFrame) {
-    if (!navigator.mediaDevices) throw new Error("A microphone needs HTTPS or localhost");
+    if (this.#microphone) return;
+    const { signal } = (this.#microphone = new AbortController());
+    try {
+      await this.#record(onFrame, signal);
+    } catch (error) {
+      if (signal.aborted) return;
+      this.mute();
+      throw error;
+    }
+  }
+
+  /**
+   * @param {(frame: Int16Array) => void} onFrame
+   * @param {AbortSignal} muted
+   */
+  async #record(onFrame, muted) {
+    if (!navigator.mediaDevices) throw new Error("The page must be on HTTPS or localhost");
     await this.#context.audioWorklet.addModule("capture.js");
     const stream = await navigator.mediaDevices.getUserMedia({
       audio: { channelCount: 1, echoCancellation: true },
     });
-    this.#microphone = { stream };
-    // The call may have ended while the browser asked for permission.
-    if (this.#context.state === "closed") return this.mute();
+    const release = () => stream.getTracks().forEach((track) => track.stop());
+    if (muted.aborted) return release();
+    muted.addEventListener("abort", release);
     const capture = new AudioWorkletNode(this.#context, "capture", { numberOfOutputs: 0 });
     capture.port.onmessage = ({ data }) => onFrame(data);
     const source = this.#context.createMediaStreamSource(stream);
     source.connect(capture);
-    Object.assign(this.#microphone, { source, capture });
+    muted.addEventListener("abort", () => {
+      source.disconnect();
+      capture.port.onmessage = null;
+    });
   }
 
   mute() {
-    const { stream, source, capture } = this.#microphone ?? {};
+    this.#microphone?.abort();
     this.#microphone = null;
-    stream?.getTracks().forEach((track) => track.stop());
-    source?.disconnect();
-    if (capture) capture.port.onmessage = null;
   }
 
-  /** Queues PCM16 for playback. Returns the item's total audio so far, in seconds. */
+  /**
+   * Queues PCM16 for playback. Returns the item's total audio so far, in seconds.
+   * @param {string} itemId
+   * @param {ArrayBuffer} audio
+   */
   play(itemId, audio) {
     const samples = Float32Array.from(new Int16Array(audio), (sample) => sample / 32768);
     const buffer = new AudioBuffer({ length: samples.length, sampleRate: this.outputRate });
@@ -70,6 +96,6 @@ export class Sound {
 
   close() {
     this.mute();
-    this.#context.close();
+    if (this.#context.state !== "closed") this.#context.close();
   }
 }

@@ -20,15 +20,37 @@ const TRY_ANOTHER = [
 // Browsers cannot ping, so resend event 1 instead. A gateway acks a duplicate even without Redis.
 const PROBE = JSON.stringify({ type: "session.update", session: {}, client_event_seq: 1 });
 const OWN_EVENTS = ["session.resume", "session.heartbeat", "session.event_ack"];
+// The characters that a WebSocket subprotocol may have.
+const KEY_PATTERN = /^[\w!#$%&'*+.^`|~-]*$/;
+
+/** @typedef {Record<string, any>} ProtocolEvent An event, with the protocol's field names. */
+/** @typedef {{ code: string, message: string, retryable?: boolean }} ErrorInfo */
+/** @typedef {ArrayBuffer | ArrayBufferView} AudioBytes */
+/**
+ * @typedef {object} Options
+ * @property {string} [model]
+ * @property {Record<string, any>} [session] The session's settings.
+ * @property {string | (() => string | Promise<string>)} [apiKey]
+ * @property {number} [linkTimeout] In seconds.
+ * @property {number} [resumeTimeout] In seconds.
+ * @property {AbortSignal} [signal] Cancels `connect`. It has no effect on an open call.
+ */
 
 export class StaylineError extends Error {
+  /** @param {ErrorInfo} info */
   constructor({ code, message, retryable = false }) {
     super(message);
-    Object.assign(this, { name: "StaylineError", code, retryable });
+    this.name = "StaylineError";
+    this.code = code;
+    this.retryable = retryable;
   }
 }
 
-/** Opens a session on the first gateway that answers. */
+/**
+ * Opens a session on the first gateway that answers.
+ * @param {string | string[]} gateways
+ * @param {Options} options
+ */
 export async function connect(gateways, options = {}) {
   const call = new Call(gateways, options);
   await call.opened;
@@ -40,19 +62,22 @@ export async function connect(gateways, options = {}) {
  * Listen for the event's type, or for "event" to get all. "reconnecting" and "end" also fire.
  */
 class Call extends EventTarget {
-  /** The session's current settings, the connected gateway, and the number of resumes. */
-  session;
-  gateway;
+  /** @type {Record<string, any>} The session's current settings. */
+  session = {};
+  /** The origin of the connected gateway. */
+  gateway = "";
   resumes = 0;
-  /** Null until the call ends, then `{ reason, retryable }`, as in the "end" event. */
+  /** @type {{ reason: string, retryable: boolean } | null} Null until the "end" event. */
   ending = null;
 
   #urls;
   #options;
   #urlIndex = -1;
+  /** @type {WebSocket | null} */
   #socket = null;
-  #token;
+  #token = "";
   #maxEventSize = 15 * 2 ** 20;
+  /** @type {string[]} */
   #unstored = [];
   #stored = 1;
   #sent = 0;
@@ -62,9 +87,14 @@ class Call extends EventTarget {
   #receivedAt = 0;
   #probedAt = 0;
   #sentAt = 0;
-  #timer;
+  #timer = 0;
+  /** @type {{ number: number, resolve: () => void, reject: (error: Error) => void }[]} */
   #waiting = [];
 
+  /**
+   * @param {string | string[]} gateways
+   * @param {Options} options
+   */
   constructor(gateways, options) {
     super();
     this.#options = { linkTimeout: 5, resumeTimeout: 30, session: {}, ...options };
@@ -72,7 +102,10 @@ class Call extends EventTarget {
     this.opened = this.#open();
   }
 
-  /** Sends a client event. It is buffered until Redis stores it, and resent after a resume. */
+  /**
+   * Sends a client event. It is buffered until Redis stores it, and resent after a resume.
+   * @param {ProtocolEvent} event
+   */
   send(event) {
     if (this.ending) throw this.#failure();
     if (OWN_EVENTS.includes(event.type)) {
@@ -89,7 +122,10 @@ class Call extends EventTarget {
     this.#transmit();
   }
 
-  /** Sends audio: an ArrayBuffer or a typed array in the session's input format. */
+  /**
+   * Sends audio: an ArrayBuffer or a typed array in the session's input format.
+   * @param {AudioBytes} audio
+   */
   appendAudio(audio) {
     this.send({ type: "input_audio_buffer.append", audio: encodeAudio(audio) });
   }
@@ -98,6 +134,7 @@ class Call extends EventTarget {
     this.send({ type: "input_audio_buffer.commit", response_create: respond });
   }
 
+  /** @param {string} text */
   sendText(text, { respond = true } = {}) {
     const item = { type: "message", role: "user", content: [{ type: "input_text", text }] };
     this.send({ type: "conversation.item.create", item });
@@ -114,7 +151,10 @@ class Call extends EventTarget {
     if (!this.ending) this.send({ type: "session.close" });
   }
 
-  /** Resolves when Redis has stored every event sent so far. */
+  /**
+   * Resolves when Redis has stored every event sent so far.
+   * @returns {Promise<void>}
+   */
   flush() {
     if (!this.#unstored.length) return Promise.resolve();
     if (this.ending) return Promise.reject(this.#failure());
@@ -125,13 +165,13 @@ class Call extends EventTarget {
   async #open() {
     const first = { type: "session.update", session: this.#options.session, client_event_seq: 1 };
     let failure = new StaylineError({ code: "invalid_url", message: "No gateway URL was given" });
-    for (const _ of this.#urls) {
+    for (let left = this.#urls.length; left > 0; left--) {
       try {
-        await this.#dial(first);
+        await this.#dial(first, this.#options.signal);
         this.#timer = setInterval(() => this.#tick(), TICK_MS);
         return;
       } catch (error) {
-        if (!TRY_ANOTHER.includes(error.code)) throw error;
+        if (!(error instanceof StaylineError && TRY_ANOTHER.includes(error.code))) throw error;
         failure = error;
       }
     }
@@ -139,7 +179,7 @@ class Call extends EventTarget {
   }
 
   async #resume() {
-    this.#socket.close();
+    this.#socket?.close();
     this.#socket = null;
     this.#emit("reconnecting", { gateway: this.gateway });
     const deadline = performance.now() + this.#options.resumeTimeout * 1000;
@@ -152,6 +192,7 @@ class Call extends EventTarget {
           last_received_server_event_seq: this.#received,
         });
       } catch (error) {
+        if (!(error instanceof StaylineError)) return this.#end("connection_failed");
         if (!TRY_ANOTHER.includes(error.code) || performance.now() > deadline) {
           return this.#end(error.code, error.retryable);
         }
@@ -163,17 +204,28 @@ class Call extends EventTarget {
     }
   }
 
-  /** Connects to the next gateway and sends `first`. Resolves when the gateway accepts the call. */
-  async #dial(first) {
+  /**
+   * Connects to the next gateway and sends `first`. Resolves when the gateway accepts the call.
+   * @param {ProtocolEvent} first
+   * @param {AbortSignal} [signal]
+   * @returns {Promise<void>}
+   */
+  async #dial(first, signal) {
     const url = this.#urls[(this.#urlIndex = (this.#urlIndex + 1) % this.#urls.length)];
-    const socket = new WebSocket(url, await this.#protocols());
+    const protocols = await this.#protocols();
+    signal?.throwIfAborted();
+    const socket = new WebSocket(url, protocols);
     return new Promise((resolve, reject) => {
-      const refuse = (error) => {
+      const giveUp = (/** @type {unknown} */ error) => {
         clearTimeout(timer);
+        signal?.removeEventListener("abort", cancel);
         socket.onmessage = socket.onclose = null;
         socket.close();
-        reject(new StaylineError(error));
+        reject(error);
       };
+      const refuse = (/** @type {ErrorInfo} */ error) => giveUp(new StaylineError(error));
+      const cancel = () => giveUp(signal?.reason);
+      signal?.addEventListener("abort", cancel);
       const fail = () => refuse(unreachable(url));
       const timer = setTimeout(fail, this.#options.linkTimeout * 1000);
       socket.onclose = fail;
@@ -190,6 +242,7 @@ class Call extends EventTarget {
         }
         if (event.resume_token) {
           clearTimeout(timer);
+          signal?.removeEventListener("abort", cancel);
           this.#adopt(socket, url, event);
           resolve();
         }
@@ -199,15 +252,27 @@ class Call extends EventTarget {
 
   async #protocols() {
     const { apiKey } = this.#options;
+    let given;
     try {
-      const key = typeof apiKey === "function" ? await apiKey() : apiKey;
-      return key ? ["realtime", `openai-insecure-api-key.${key}`] : [];
+      given = typeof apiKey === "function" ? await apiKey() : apiKey;
     } catch (cause) {
-      const message = `Could not fetch a key: ${cause.message}`;
+      const message = `Could not fetch a key: ${cause instanceof Error ? cause.message : cause}`;
       throw new StaylineError({ code: "connection_failed", message, retryable: true });
     }
+    const key = String(given || "").trim().replace(/^Bearer\s+/i, "");
+    // Check the key here, because the browser's own error would quote it.
+    if (!KEY_PATTERN.test(key)) {
+      const message = "The API key contains a space or another character that no key has";
+      throw new StaylineError({ code: "invalid_api_key", message });
+    }
+    return key ? ["realtime", `openai-insecure-api-key.${key}`] : [];
   }
 
+  /**
+   * @param {WebSocket} socket
+   * @param {URL} url
+   * @param {ProtocolEvent} greeting
+   */
   #adopt(socket, url, greeting) {
     socket.onmessage = ({ data }) => socket === this.#socket && this.#accept(JSON.parse(data));
     socket.onclose = () => socket === this.#socket && this.#resume();
@@ -228,6 +293,7 @@ class Call extends EventTarget {
     this.#acknowledge();
   }
 
+  /** @param {ProtocolEvent} event */
   #accept(event) {
     this.#receivedAt = performance.now();
     if (event.type === "session.input_ack") return this.#onStored(event.client_event_seq);
@@ -245,12 +311,13 @@ class Call extends EventTarget {
     if (/^session\.(closed|expired)$/.test(event.type)) this.#end(event.reason, event.retryable);
   }
 
+  /** @param {number} number */
   #onStored(number) {
     const frames = this.#unstored.splice(0, Math.max(number - this.#stored, 0));
     this.#stored += frames.length;
     for (const frame of frames.slice(0, this.#sent)) this.#sentBytes -= frame.length;
     this.#sent = Math.max(this.#sent - frames.length, 0);
-    while (this.#waiting[0]?.number <= this.#stored) this.#waiting.shift().resolve();
+    while (this.#waiting[0]?.number <= this.#stored) this.#waiting.shift()?.resolve();
     this.#transmit();
   }
 
@@ -268,6 +335,7 @@ class Call extends EventTarget {
     this.#write(JSON.stringify({ type: "session.event_ack", server_event_seq: this.#acked }));
   }
 
+  /** @param {string} frame */
   #write(frame) {
     if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(frame);
   }
@@ -290,6 +358,7 @@ class Call extends EventTarget {
     }
   }
 
+  /** @param {string} reason */
   #end(reason, retryable = false) {
     this.ending = { reason, retryable };
     clearInterval(this.#timer);
@@ -300,16 +369,21 @@ class Call extends EventTarget {
   }
 
   #failure() {
-    const { reason, retryable } = this.ending;
+    const { reason, retryable } = /** @type {NonNullable<Call["ending"]>} */ (this.ending);
     return new StaylineError({ code: reason, message: "The session has ended", retryable });
   }
 
+  /**
+   * @param {string} type
+   * @param {ProtocolEvent} detail
+   */
   #emit(type, detail) {
     this.dispatchEvent(new CustomEvent(type, { detail }));
     if (detail.type) this.dispatchEvent(new CustomEvent("event", { detail }));
   }
 }
 
+/** @param {AudioBytes} audio */
 export function encodeAudio(audio) {
   const bytes = ArrayBuffer.isView(audio)
     ? new Uint8Array(audio.buffer, audio.byteOffset, audio.byteLength)
@@ -321,11 +395,18 @@ export function encodeAudio(audio) {
   return btoa(binary);
 }
 
-/** Decodes a base64 audio delta into an ArrayBuffer. */
+/**
+ * Decodes a base64 audio delta into an ArrayBuffer.
+ * @param {string} base64
+ */
 export function decodeAudio(base64) {
   return Uint8Array.from(atob(base64), (character) => character.charCodeAt(0)).buffer;
 }
 
+/**
+ * @param {string} address
+ * @param {string} [model]
+ */
 function realtimeUrl(address, model) {
   if (!/^(ws|http)s?:\/\/[^/]/.test(address)) {
     const message = "A gateway's URL must look like ws://HOST:PORT or wss://HOST";
@@ -338,12 +419,14 @@ function realtimeUrl(address, model) {
   return url;
 }
 
+/** @param {URL} url */
 function unreachable(url) {
   // A browser does not tell a page why an upgrade failed.
   const message = `${url.origin} cannot be reached, or has refused this page's key or origin`;
   return { code: "connection_failed", message, retryable: true };
 }
 
+/** @param {number} milliseconds */
 function sleep(milliseconds) {
   return new Promise((resolve) => setTimeout(resolve, milliseconds));
 }

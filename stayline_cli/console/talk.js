@@ -1,171 +1,122 @@
-// The Talk panel. It makes a call from this page through the normal gateways.
+// The Talk panel's controls. They make a call from this page through the normal gateways.
 
-import { api, reachable } from "./api.js";
-import { $, duration, h, pill, show } from "./dom.js";
-import { choose } from "./sessions.js";
+import { api, ApiError, reachable } from "./api.js";
+import { Conversation } from "./conversation.js";
+import { $, element, enable, h, isAction, pill, show } from "./dom.js";
+import { choose } from "./session-panel.js";
 import { Sound } from "./sound.js";
-import { connect, decodeAudio } from "./stayline.js";
-import { addNotice, addWords, clearTranscript, markInterrupted, setSpeech } from "./transcript.js";
+import { connect, StaylineError } from "./stayline.js";
+import { Transcript } from "./transcript.js";
+import { messageOf } from "./words.js";
 
-let gateways = [];
-let talk = null;
+// The button changes its meaning when it is pressed, so it ignores a second press for this long.
+const DOUBLE_PRESS_MS = 500;
 
-export function offerCalls({ here, needs_key, gateways: listed, models }) {
-  // Try this page's gateway last, so that killing the call's gateway does not stop the console.
-  const serving = listed.filter(({ url, state }) => url && state === "serving");
-  serving.sort((a, b) => (a.name === here) - (b.name === here));
-  gateways = [...new Set(serving.map(({ url }) => reachable(url)))];
-  const model = $("model").value || models.find(({ slots }) => slots)?.model;
+const button = $("call");
+const controls = element("controls", HTMLFieldSetElement);
+const key = element("key", HTMLInputElement);
+const message = element("message", HTMLInputElement);
+const model = element("model", HTMLSelectElement);
+const transcript = new Transcript($("transcript"));
+
+/** @type {Fleet | null} */
+let fleet = null;
+/** @type {AbortController | null} Set while a call is being opened. */
+let dialling = null;
+/** @type {Conversation | null} */
+let conversation = null;
+let isRedisReachable = true;
+let wasJustPressed = false;
+
+/** @param {Fleet} latest */
+export function offerCalls(latest) {
+  fleet = latest;
+  const selected = model.value || fleet.models.find(({ slots }) => slots)?.model;
+  const options = fleet.models.map((one) => h("option", { value: one.model }, one.model));
+  show(model, options);
+  if (selected) model.value = selected;
+  key.hidden = !fleet.needs_key;
+  render();
+}
+
+/** @param {boolean} isReachable */
+export function setRedisReachable(isReachable) {
+  isRedisReachable = isReachable;
+  render();
+}
+
+export async function refreshCall() {
+  await conversation?.refresh();
+}
+
+/** Returns the call's state, and a sentence that explains it if the caller must wait. */
+function describeCall() {
+  if (conversation && conversation.state !== "connected") return [conversation.state];
+  if (!conversation && !dialling) return [];
+  if (!isRedisReachable) return ["waiting for Redis", "The call pauses until Redis is back."];
+  if (conversation?.session?.state === "queued") {
+    return ["waiting for a worker", "The call goes on when another worker takes it."];
+  }
+  if (conversation) return ["connected"];
+  const census = fleet?.models.find((one) => one.model === model.value);
+  if (!census?.slots) return ["waiting for a worker", `No worker is serving ${model.value}.`];
+  if (census.sessions.active + census.sessions.detached < census.slots) return ["connecting"];
+  return ["waiting for a slot", `Every slot of ${model.value} is in use.`];
+}
+
+function render() {
+  const [state, note] = describeCall();
+  if (conversation?.state === "ended") conversation = null;
+  show($("call-state"), state && state !== "ended" && pill(state));
+  show($("call-note"), note);
+  showRoute(conversation?.session ?? null);
+  const isBusy = Boolean(conversation ?? dialling);
+  show(button, conversation ? "Hang up" : dialling ? "Cancel" : "Call");
+  button.className = isBusy ? "danger" : "primary";
+  enable(button, fleet !== null && !wasJustPressed && state !== "hanging up");
+  $("microphone").setAttribute("aria-pressed", String(conversation?.isListening ?? false));
+  setDisabled(model, isBusy);
+  setDisabled(controls, !conversation?.isOpen);
+}
+
+/** @type {(control: HTMLElement & { disabled: boolean }, isDisabled: boolean) => void} */
+function setDisabled(control, isDisabled) {
+  if (isDisabled && control.contains(document.activeElement)) button.focus();
+  control.disabled = isDisabled;
+}
+
+/** @param {Session | null} session */
+function showRoute(session) {
+  /** @type {(name: string, detail: string) => HTMLElement} */
+  const hop = (name, detail) => h("span.hop", h("b", name), h("small", detail));
   show(
-    $("model"),
-    models.map(({ model }) => h("option", model)),
-  );
-  if (model) $("model").value = model;
-  $("key").hidden = !needs_key;
-  if (!talk) $("call").disabled = !models.length;
-  talk?.showRoute();
-}
-
-class Talk {
-  #call;
-  #sound;
-  #speechBeganMs = null;
-  #response = null;
-  #interrupted = null;
-  #lostAt = 0;
-
-  constructor(call, sound) {
-    this.#call = call;
-    this.#sound = sound;
-    const words = ({ item_id, delta }) => addWords("model", item_id, delta);
-    const handlers = {
-      "response.created": ({ response_id }) => (this.#response = response_id),
-      "response.output_audio.delta": this.#onAudio,
-      "response.output_audio_transcript.delta": words,
-      "response.output_text.delta": words,
-      "input_audio_buffer.speech_started": this.#onSpeechStarted,
-      "input_audio_buffer.speech_stopped": this.#onSpeechStopped,
-      "conversation.item.input_audio_transcription.completed": ({ item_id, transcript }) =>
-        addWords("caller", item_id, transcript),
-      error: ({ error }) => addNotice("bad", error.message),
-      reconnecting: this.#onLost,
-      "session.resumed": this.#onResumed,
-      end: this.#onEnd,
-    };
-    for (const [type, handler] of Object.entries(handlers)) {
-      call.addEventListener(type, ({ detail }) => handler.call(this, detail));
-    }
-  }
-
-  async showRoute() {
-    const session = await api(`sessions/${this.#call.session.id}`).catch(() => null);
-    if (session === null || talk !== this) return null;
-    const hop = (name, fence) => h("span.hop", h("b", name ?? "–"), h("small", fence));
-    show(
-      $("route"),
+    $("route"),
+    session && [
       hop("You", "this page"),
-      hop(session.gateway, `generation ${session.generation}`),
-      hop(session.worker, `term ${session.term}`),
-    );
-    return session;
-  }
-
-  say(text) {
-    this.#stopPlayback();
-    addWords("caller", Symbol(), text);
-    this.#call.sendText(text);
-  }
-
-  interrupt() {
-    this.#call.bargeIn();
-    this.#speechBeganMs = null;
-    this.#stopPlayback();
-  }
-
-  hangUp() {
-    this.#sound.mute();
-    this.interrupt();
-    this.#call.close();
-  }
-
-  async toggleMicrophone() {
-    if (this.#sound.isListening) {
-      this.#sound.mute();
-      const isMidTurn = this.#speechBeganMs !== null || this.#call.session.capabilities.proactive;
-      if (isMidTurn) this.#call.commit();
-      this.#speechBeganMs = null;
-    } else {
-      await this.#sound
-        .listen((frame) => this.#call.appendAudio(frame))
-        .catch((error) => addNotice("bad", `No microphone: ${error.message}`));
-    }
-    $("microphone").setAttribute("aria-pressed", this.#sound.isListening);
-  }
-
-  #onAudio({ response_id, item_id, delta }) {
-    if (response_id === this.#interrupted) return;
-    setSpeech("model", item_id, this.#sound.play(item_id, decodeAudio(delta)));
-  }
-
-  #onSpeechStarted({ item_id, audio_start_ms }) {
-    this.#speechBeganMs = audio_start_ms;
-    this.#stopPlayback();
-    setSpeech("caller", item_id, null);
-  }
-
-  #onSpeechStopped({ item_id, audio_end_ms }) {
-    setSpeech("caller", item_id, (audio_end_ms - this.#speechBeganMs) / 1000);
-    this.#speechBeganMs = null;
-  }
-
-  /** Stops playback, and truncates the item so that the model remembers only what was played. */
-  #stopPlayback() {
-    this.#interrupted = this.#response;
-    const cut = this.#sound.stopPlayback();
-    if (cut === null) return;
-    markInterrupted(cut.itemId);
-    const { itemId: item_id, heardMs: audio_end_ms } = cut;
-    this.#call.send({ type: "conversation.item.truncate", item_id, audio_end_ms });
-  }
-
-  #onLost() {
-    this.#lostAt = performance.now();
-    show($("call-state"), pill("reconnecting"));
-    addNotice("warning", "Lost the connection to the gateway");
-  }
-
-  async #onResumed({ resent }) {
-    const pause = duration(performance.now() - this.#lostAt);
-    const again = resent ? `, and sent ${resent} event${resent === 1 ? "" : "s"} again` : "";
-    const notice = (where) => `Resumed on ${where} after ${pause}${again}`;
-    show($("call-state"), pill("connected"));
-    const rewrite = addNotice("good", notice(this.#call.gateway));
-    const session = await this.showRoute();
-    if (session?.gateway) rewrite(notice(session.gateway));
-  }
-
-  #onEnd({ reason }) {
-    this.#sound.close();
-    addNotice(reason === "client_close" ? "plain" : "bad", `The call has ended: ${reason}`);
-    setTalk(null);
-  }
+      hop(session.gateway ?? "no gateway", `generation ${session.generation}`),
+      hop(session.worker ?? "no worker", `term ${session.term}`),
+    ],
+  );
 }
 
-function setTalk(current) {
-  talk = current;
-  $("controls").disabled = !talk;
-  $("model").disabled = Boolean(talk);
-  $("call").disabled = false;
-  $("call").className = talk ? "danger" : "primary";
-  $("microphone").setAttribute("aria-pressed", false);
-  show($("call"), talk ? "Hang up" : "Call");
-  show($("call-state"), talk && pill("connected"));
-  show($("route"));
+/** @param {Fleet} fleet */
+function gatewayUrls({ here, gateways }) {
+  // Try this page's gateway last, so that killing the call's gateway does not stop the console.
+  const serving = gateways.filter(({ state }) => state === "serving");
+  serving.sort((a, b) => Number(a.name === here) - Number(b.name === here));
+  return [...new Set(serving.flatMap(({ url }) => (url ? reachable(url) : [])))];
 }
 
-async function dial() {
-  $("call").disabled = true;
-  clearTranscript();
+/** @param {Fleet} fleet */
+async function dial(fleet) {
+  const urls = gatewayUrls(fleet);
+  if (fleet.needs_key && !key.value.trim()) {
+    key.focus();
+    return transcript.addNotice("bad", "Enter an API key. The gateways require one.");
+  }
+  if (!model.value) return transcript.addNotice("bad", "No worker has started yet");
+  if (!urls.length) return transcript.addNotice("bad", "No gateway is serving");
+  const { signal } = (dialling = new AbortController());
   const sound = new Sound();
   const session = {
     audio: {
@@ -175,24 +126,63 @@ async function dial() {
     turn_detection: { type: "server_vad" },
     metadata: { from: "console" },
   };
+  transcript.clear();
   try {
-    const call = await connect(gateways, { model: $("model").value, apiKey: $("key").value, session });
-    setTalk(new Talk(call, sound));
-    talk.showRoute();
+    const call = await connect(urls, { model: model.value, apiKey: key.value, session, signal });
+    conversation = new Conversation(call, sound, transcript, render);
+    conversation.refresh();
     choose(call.session.id);
   } catch (error) {
     sound.close();
-    addNotice("bad", error.message);
-    setTalk(null);
+    if (signal.aborted) transcript.addNotice("plain", "You cancelled the call");
+    else transcript.addNotice("bad", await explain(error, urls));
   }
+  dialling = null;
+  render();
 }
 
-$("call").addEventListener("click", () => (talk ? talk.hangUp() : dial()));
-$("microphone").addEventListener("click", () => talk.toggleMicrophone());
-$("interrupt").addEventListener("click", () => talk.interrupt());
+/**
+ * Names the cause of a failed call. A browser hides why an upgrade failed, so ask the admin port.
+ * @param {unknown} error
+ * @param {string[]} urls
+ */
+async function explain(error, urls) {
+  if (!(error instanceof StaylineError) || error.code !== "connection_failed") {
+    return messageOf(error);
+  }
+  const check = await api.checkKey(key.value.replace(/\s+/g, " ").trim());
+  if (check instanceof ApiError) return error.message;
+  return check.refusal?.message ?? `This browser cannot open a call at ${urls.join(" or ")}`;
+}
+
+button.addEventListener("click", (click) => {
+  if (!fleet || !isAction(click)) return;
+  wasJustPressed = true;
+  setTimeout(() => {
+    wasJustPressed = false;
+    render();
+  }, DOUBLE_PRESS_MS);
+  if (conversation) conversation.hangUp();
+  else if (dialling) dialling.abort();
+  else dial(fleet);
+  render();
+});
+// Holding Enter down would call and hang up in turn.
+button.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter") event.preventDefault();
+});
+// Enter in the key field presses the button, which must not end a call.
+key.addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (conversation || dialling)) event.preventDefault();
+});
+$("dial").addEventListener("submit", (event) => event.preventDefault());
+$("microphone").addEventListener("click", (click) => {
+  if (isAction(click)) conversation?.toggleMicrophone();
+});
+$("interrupt").addEventListener("click", () => conversation?.interrupt());
 $("compose").addEventListener("submit", (event) => {
   event.preventDefault();
-  if ($("message").value.trim()) talk.say($("message").value);
-  $("message").value = "";
+  if (message.value.trim() && conversation?.say(message.value)) message.value = "";
 });
-addEventListener("pagehide", () => talk?.hangUp());
+addEventListener("pagehide", () => conversation?.hangUp());
+render();

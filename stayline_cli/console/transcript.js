@@ -1,45 +1,83 @@
 // Renders a call's transcript and its status notices.
 
-import { $, duration, h, show } from "./dom.js";
+import { h, show } from "./dom.js";
+import { duration } from "./words.js";
 
-const bubbles = new Map();
+/** @typedef {"caller" | "model"} Speaker */
+/** @typedef {Record<"box" | "words" | "speech" | "remark", HTMLElement>} Bubble */
 
-export function clearTranscript() {
-  bubbles.clear();
-  $("transcript").replaceChildren();
-}
+export class Transcript {
+  #list;
+  /** @type {Map<string, Bubble>} */
+  #bubbles = new Map();
 
-export function addWords(speaker, itemId, words) {
-  keepingTheEndInView(() => bubble(speaker, itemId).firstChild.append(words));
-}
-
-export function setSpeech(speaker, itemId, seconds) {
-  const length = seconds === null ? "speaking…" : `${duration(seconds * 1000)} of speech`;
-  keepingTheEndInView(() => show(bubble(speaker, itemId).lastChild, length));
-}
-
-export function markInterrupted(itemId) {
-  bubbles.get(itemId)?.classList.add("interrupted");
-}
-
-/** Adds a "good", "warning", "bad" or "plain" notice. Returns a function that changes its text. */
-export function addNotice(kind, text) {
-  const notice = h(`li.notice.${kind}`, text);
-  keepingTheEndInView(() => $("transcript").append(notice));
-  return (newText) => keepingTheEndInView(() => show(notice, newText));
-}
-
-function bubble(speaker, itemId) {
-  if (!bubbles.has(itemId)) {
-    bubbles.set(itemId, h(`li.bubble.${speaker}`, h("p", { dir: "auto" }), h("small")));
-    $("transcript").append(bubbles.get(itemId));
+  /** @param {HTMLElement} list An element with the class "transcript". */
+  constructor(list) {
+    this.#list = list;
   }
-  return bubbles.get(itemId);
-}
 
-function keepingTheEndInView(change) {
-  const list = $("transcript");
-  const isAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 60;
-  change();
-  if (isAtEnd) list.scrollTop = list.scrollHeight;
+  clear() {
+    this.#bubbles.clear();
+    this.#list.replaceChildren();
+  }
+
+  /** @type {(speaker: Speaker, itemId: string, words: string) => void} */
+  addWords(speaker, itemId, words) {
+    this.#keepingTheEndInView(() => this.#bubble(speaker, itemId).words.append(words));
+  }
+
+  /** @type {(speaker: Speaker, itemId: string, seconds: number | null) => void} */
+  setSpeech(speaker, itemId, seconds) {
+    const length = seconds === null ? "speaking…" : `${duration(seconds * 1000)} of speech`;
+    this.#keepingTheEndInView(() => show(this.#bubble(speaker, itemId).speech, length));
+  }
+
+  /**
+   * Sets or clears the remark under an item, such as "interrupted".
+   * @param {string} itemId
+   * @param {"sending" | "failed" | "interrupted" | null} kind
+   * @param {string | null} text
+   */
+  mark(itemId, kind, text = kind) {
+    const bubble = this.#bubbles.get(itemId);
+    if (!bubble) return;
+    for (const name of ["sending", "failed", "interrupted"]) {
+      bubble.box.classList.toggle(name, name === kind);
+    }
+    this.#keepingTheEndInView(() => show(bubble.remark, text));
+  }
+
+  /**
+   * Adds a notice. Returns a function that changes its text.
+   * @param {"good" | "warning" | "bad" | "plain"} kind
+   * @param {string} text
+   * @returns {(text: string) => void}
+   */
+  addNotice(kind, text) {
+    const notice = h(`p.notice.${kind}`, text);
+    this.#keepingTheEndInView(() => this.#list.append(notice));
+    return (newText) => this.#keepingTheEndInView(() => show(notice, newText));
+  }
+
+  /** @type {(speaker: Speaker, itemId: string) => Bubble} */
+  #bubble(speaker, itemId) {
+    const known = this.#bubbles.get(itemId);
+    if (known) return known;
+    // Hide the length from screen readers, because it changes with every audio delta.
+    const speech = h("small.speech", { "aria-hidden": true });
+    const [words, remark] = [h("p", { dir: "auto" }), h("small")];
+    const box = h(`div.bubble.${speaker}`, h("span.spoken", `${speaker}:`), words, speech, remark);
+    const bubble = { box, words, speech, remark };
+    this.#bubbles.set(itemId, bubble);
+    this.#list.append(box);
+    return bubble;
+  }
+
+  /** @param {() => void} change */
+  #keepingTheEndInView(change) {
+    const list = this.#list;
+    const isAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < 60;
+    change();
+    if (isAtEnd) list.scrollTop = list.scrollHeight;
+  }
 }
