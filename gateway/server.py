@@ -52,7 +52,9 @@ class Gateway:
                 web.get("/v1/realtime", self._authenticated(self._realtime), allow_head=False),
                 web.get("/v1/models", self._authenticated(rest.models)),
                 web.post("/v1/realtime/client_secrets", self._authenticated(rest.client_secret)),
-                web.post("/v1/realtime/calls/{id:[^/]+}/hangup", self._authenticated(calls.hang_up)),
+                web.post(
+                    "/v1/realtime/calls/{id:[^/]+}/hangup", self._authenticated(calls.hang_up)
+                ),
             ]
         )
         self._broker = broker

@@ -18,6 +18,7 @@ from broker.admin.census import take_census
 from broker.admin.drain_preview import preview_drain
 from broker.admin.timeline import timeline_of
 from broker.fleet import members
+from broker.records.transcript import read_transcript
 from broker.schema.member import Role
 from gateway.http.errors import error_response
 from gateway.server import Gateway
@@ -72,6 +73,7 @@ class Console:
             web.get("/api/fleet", self._api(self._fleet)),
             web.get("/api/sessions", self._api(_sessions)),
             web.get("/api/sessions/{id}", self._api(_session)),
+            web.get("/api/sessions/{id}/transcript", self._api(_transcript)),
             web.post("/api/sessions/{id}/close", self._api(_close)),
             web.post("/api/{role:gateway|worker}s/{name}/drain", self._api(_drain)),
             web.get("/api/{role:gateway|worker}s/{name}/drain-preview", self._api(_drain_preview)),
@@ -155,6 +157,11 @@ async def _sessions(request: web.Request, broker: Broker) -> object:
 
 async def _session(request: web.Request, broker: Broker) -> object:
     return views.of_timeline(await timeline_of(broker.store, request.match_info["id"]))
+
+
+async def _transcript(request: web.Request, broker: Broker) -> object:
+    found = await read_transcript(broker.store, request.match_info["id"])
+    return {"lines": found and views.of_transcript(found)}
 
 
 async def _close(request: web.Request, broker: Broker) -> object:

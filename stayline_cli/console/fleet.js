@@ -41,7 +41,7 @@ export function showFleet({ here, gateways, workers, models }) {
       h(
         "tr",
         { "data-key": worker.name },
-        h("th", worker.name, h("small", worker.model)),
+        h("th", worker.name, h("small", whatRuns(worker))),
         h("td", pill(worker.state)),
         h(
           "td.number",
@@ -54,6 +54,12 @@ export function showFleet({ here, gateways, workers, models }) {
     unserved.map(({ model }) => emptyRow(4, `No worker serves ${model}`)),
     !models.length && emptyRow(4, "No worker has started yet"),
   );
+}
+
+/** @param {WorkerMember} worker */
+function whatRuns({ model, adapter_version, weight }) {
+  const share = weight !== null && `${weight}% of new calls`;
+  return [model, adapter_version, share].filter(Boolean).join(" · ");
 }
 
 /**

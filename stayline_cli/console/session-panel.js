@@ -3,16 +3,16 @@
 import { api, ApiError } from "./api.js";
 import { confirmed, toast } from "./dialogs.js";
 import { $, h, isAction, pill, show, tags } from "./dom.js";
+import { showKeptTranscript } from "./kept-transcript.js";
 import { showTimeline } from "./timeline.js";
 import { showTurns } from "./turns.js";
 import { whyEnded } from "./words.js";
 
 /**
  * The panel's parts. Each gets the session at every refresh, or null to clear itself.
- * The element #detail-transcript is reserved for a part that shows the call's transcript.
  * @type {((session: Session | null) => void)[]}
  */
-const PARTS = [showHeader, showTimeline, showTurns];
+const PARTS = [showHeader, showTimeline, showTurns, showKeptTranscript];
 
 /** Dispatches "change" when another session, or none, is chosen. */
 export const panelEvents = new EventTarget();

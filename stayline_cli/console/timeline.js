@@ -15,7 +15,7 @@ function entry({ at, event, where, why, generation, term }) {
     "li",
     { "data-event": event, title: `generation ${generation}, term ${term}` },
     h("time", { datetime: at }, clock(at), h("small", at.slice(19, 23))),
-    h("b", event),
+    h("b", event.replaceAll("_", " ")),
     h("span", where),
     cause && h("span.tag", { title: why }, cause),
   );

@@ -10,6 +10,13 @@ import { clock, duration } from "./words.js";
 const COLUMNS = [
   { heading: "Turn", cell: (turn) => clock(turn.at) },
   {
+    heading: "Silence",
+    isNumber: true,
+    cell: (turn) => duration(turn.speech_end_ms && -turn.speech_end_ms),
+  },
+  { heading: "Transcript", isNumber: true, cell: (turn) => duration(turn.transcript_ms) },
+  { heading: "First token", isNumber: true, cell: (turn) => duration(turn.first_token_ms) },
+  {
     heading: "Latency",
     isNumber: true,
     cell: (turn) => duration(turn.first_audio_ms ?? turn.first_output_ms),

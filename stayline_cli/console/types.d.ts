@@ -15,6 +15,14 @@ interface Member {
   admin: string | null;
 }
 
+interface WorkerMember extends Member {
+  model: string;
+  slots: number;
+  used: number;
+  adapter_version: string | null;
+  weight: number | null;
+}
+
 interface ModelCensus {
   model: string;
   sessions: { active: number; detached: number; queued: number };
@@ -26,7 +34,7 @@ interface Fleet {
   here: string;
   needs_key: boolean;
   gateways: (Member & { url: string | null })[];
-  workers: (Member & { model: string; slots: number; used: number })[];
+  workers: WorkerMember[];
   models: ModelCensus[];
 }
 
@@ -67,10 +75,22 @@ interface Moment {
 interface Turn {
   response: string;
   at: string;
+  speech_end_ms: number | null;
+  transcript_ms: number | null;
+  first_token_ms: number | null;
   first_output_ms: number | null;
   first_audio_ms: number | null;
   done_ms: number | null;
   status: string | null;
+}
+
+interface Line {
+  role: "system" | "user" | "assistant" | "tool";
+  text: string;
+  generated?: string;
+  incomplete?: boolean;
+  name?: string;
+  arguments?: string;
 }
 
 interface Session extends Summary {

@@ -3,6 +3,9 @@
 const END_REASONS = new Map([
   ["client_close", "the caller hung up"],
   ["operator_close", "an operator ended it"],
+  ["agent_hangup", "the agent hung up"],
+  ["backend_hangup", "a backend hung up"],
+  ["hangup", "the agent or a backend hung up"],
   ["abandoned", "the caller left before a worker took the call"],
   ["idle_ttl_expired", "it was idle for too long"],
   ["disconnect_grace_expired", "the caller did not reconnect in time"],

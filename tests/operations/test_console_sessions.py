@@ -1,6 +1,7 @@
 """The console's session list, session panel and drain dialog, on one gateway and one worker."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -9,7 +10,7 @@ from playwright.async_api import expect
 
 from broker.admin import directory
 from gateway.auth.keys import add_key
-from stayline import connect
+from stayline import connect, events
 from tests.operations.browser import MARKUP, button
 from tests.operations.compose import needs
 
@@ -44,7 +45,8 @@ async def fleet(shared_stack, tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys.toml"
     keys = {tenant: add_key(file, tenant) for tenant in ("acme", "northwind")}
     gateway, _ = await asyncio.gather(
-        shared_stack.gateway(f"--keys={file}"), shared_stack.worker("parrot", "--slots=16")
+        shared_stack.gateway(f"--keys={file}", "--transcript-ttl=600"),
+        shared_stack.worker("parrot", "--slots=16"),
     )
     return gateway, keys
 
@@ -137,6 +139,27 @@ async def test_the_panel_is_dismissed_ends_a_call_and_confirms_a_purge(
     await page.get_by_text(f"Purged {session}").wait_for()
     await expect(panel).to_contain_text("Its content has been purged")
     await expect(panel).not_to_contain_text(MARKUP)
+
+
+async def test_the_panel_shows_a_calls_words_and_timings_until_they_are_purged(
+    page, fleet, shared_store
+):
+    gateway, keys = fleet
+    async with connect(gateway.url, model="parrot", api_key=keys["acme"]) as call:
+        await call.send_text(MARKUP)
+        async for event in call:
+            if isinstance(event, events.ResponseDone):
+                break
+    await page.goto(gateway.admin)
+    await page.get_by_label("Search").fill(call.session.id)
+    transcript = page.get_by_label("Kept transcript")
+    await expect(transcript.locator(".caller p")).to_have_text(MARKUP)
+    await expect(transcript.locator(".model")).to_have_count(1)
+    headings = await page.locator("#turn-headings th").all_text_contents()
+    first_token = page.locator("#turns td").nth(headings.index("First token"))
+    await expect(first_token).to_have_text(re.compile(r"\d m?s"))
+    await shared_store.purge(call.session.id, "operator_close")
+    await expect(transcript).to_contain_text("No transcript is kept")
 
 
 async def test_the_page_is_usable_on_a_phone(page, fleet, open_call):

@@ -112,6 +112,27 @@ async def test_a_whole_call(client, phone, stack, store, tmp_path):
     assert await gateway.process.wait() == 0
 
 
+@pytest.mark.manual
+async def test_a_call_with_an_untrusted_secret(client, phone, stack, site, tmp_path):
+    gateway, worker = await asyncio.gather(
+        stack.gateway("--default-model=scripted"), stack.worker(ADAPTER)
+    )
+    request = {"session": {"instructions": "From the secret"}, "trusted": False}
+    _, secret = await site.rest(gateway.url, "/v1/realtime/client_secrets", json=request)
+    async with calling(phone, client.app, gateway, secret["value"], tmp_path) as caller:
+        if client.greets:
+            await caller.hears("greeting")
+        caller.speak()
+        await caller.hears("plain")
+        (given,) = seen(worker.process, "plain")
+        assert (given["instructions"], given["tools"]) == ("From the secret", [])
+        caller.speak()
+        await caller.hears("endless", 3)
+        caller.speak()
+        await caller.hears_cut_off("endless", "long")
+        await caller.hang_up()
+
+
 async def interrupt_twice_and_call_a_tool(client, caller, worker):
     """Interrupt one answer during generation, and another during playback only."""
     caller.speak()

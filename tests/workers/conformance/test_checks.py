@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from stayline import Adapter, Audio, Capabilities, FunctionCall, LoadContext, Text, Usage
+from stayline import Adapter, Audio, Capabilities, FunctionCall, Item, LoadContext, Text, Usage
 from tests.support.adapters import FORMAT
 from tests.support.command import stayline
 from tests.support.sound import noise
@@ -148,6 +148,23 @@ class NeverWakes(Correct):
         raise MemoryError("taken")
 
 
+class Greets(Correct):
+    once = "greeting"
+
+    async def on_open(self, context):
+        context.session.create_response(text="Hello", once=self.once)
+
+
+class GreetsAgain(Greets):
+    once = None
+
+
+class NotesAgain(Correct):
+    async def on_open(self, context):
+        id = f"note_{len(context.session.conversation)}"
+        context.session.add_item(Item(id=id, role="system", modality="text", text="A regular"))
+
+
 async def failures(kind):
     checks = Checks(kind, LoadContext(model="m", slots=2), Audio(noise(14_400), FORMAT), 30)
     return {found.check: found.detail async for found in checks.run() if not found.ok}
@@ -156,7 +173,7 @@ async def failures(kind):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(Echo, Parrot, Correct, Counting),
+        *(Echo, Parrot, Correct, Counting, Greets),
         *(Booking, CountsAfterEachWord, CountsAllAtTheEnd, CountsItsPromptAgain),
     ],
 )
@@ -177,6 +194,8 @@ async def test_a_correct_adapter_passes(kind):
         (CountsOnlyItsOwnPart, "takeover", "1 output tokens instead of 2"),
         (CannotRestore, "snapshot", "no restore"),
         (Oversized, "snapshot", "the limit is 1048576"),
+        (GreetsAgain, "actions", "a takeover repeats a response"),
+        (NotesAgain, "actions", "a takeover repeats an item"),
         (Leaks, "close", "outlived its on_close"),
         (Blocks, "event loop", "move the work to a thread"),
         (NeverWakes, "sleep", "MemoryError: taken"),
