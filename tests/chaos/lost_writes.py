@@ -89,7 +89,8 @@ async def find_lost_writes(old, new):
 async def record_restores(world):
     """Poll the primary forever, and set `restored_at` on each loss that has been restored."""
     history, pending, seen = world.history, [], 0
-    while True:
+    # redis-py uses `asyncio.wait_for`, which in Python 3.11 can swallow a cancellation.
+    while not asyncio.current_task().cancelling():
         await asyncio.sleep(_POLL)
         pending += [r for r in history.records[seen:] if r["kind"] == "lost" and "writer" in r]
         seen, oldest = len(history.records), history.now - DETECTION_SECONDS

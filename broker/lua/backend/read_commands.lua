@@ -18,8 +18,10 @@ while true do
   local id, number, after, body = entry[2][2], tonumber(entry[2][4]), entry[2][6], entry[2][8]
   start = '(' .. entry[1]
   if progress[id] and number <= (progress[id].applied or 0) then
-    redis.call('XDEL', keys.backend_commands, entry[1])
-    save({backend_command_count = lease.backend_command_count - 1})
+    -- An ACL that denies XDEL must not end the call. Its backends' commands then fill the queue.
+    if redis.pcall('XDEL', keys.backend_commands, entry[1]) == 1 then
+      save({backend_command_count = lease.backend_command_count - 1})
+    end
   else
     table.insert(reply.senders, id)
     if number > (call.known[id] or 0) then
