@@ -28,6 +28,8 @@ class BackendProgress(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     first_event: int
     applied: int = 0
+    client_seq: int = 0
+    """The backend's own number for the last numbered command that was applied."""
     audio: bool = False
 
 

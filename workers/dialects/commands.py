@@ -33,10 +33,16 @@ class Command(msgspec.Struct, frozen=True, gc=False):
     """The event's settings that the parser has no field for."""
     backend: str | None = None
     """The id of the backend that sent the command. `number` then counts that backend's commands."""
+    client_seq: int = 0
+    """The number that a backend itself gave the command, if any."""
 
 
 class _Identified(msgspec.Struct):
     event_id: str | None = None
+
+
+class _Numbered(msgspec.Struct):
+    client_event_seq: int | None = None
 
 
 def read_command(number: int, entry: Decoded | None, dialect: str) -> Command:
@@ -69,7 +75,10 @@ def read_backend_command(stored: StoredCommand) -> Command:
         event_id, unknown = parsed.event_id, unknown_settings(stored.body, parsed)
     except StaylineError as error:
         event, event_id, unknown = error, _event_id(stored.body), None
-    return Command(stored.number, len(stored.body), event, event_id, None, unknown, stored.backend)
+    size, client_seq = len(stored.body), 0
+    with suppress(msgspec.DecodeError, RecursionError):
+        client_seq = msgspec.json.decode(stored.body, type=_Numbered).client_event_seq or 0
+    return Command(stored.number, size, event, event_id, None, unknown, stored.backend, client_seq)
 
 
 def _event_id(entry: str) -> str | None:

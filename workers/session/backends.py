@@ -59,9 +59,15 @@ class Backends:
             self._checkpoint_soon()
             self._writer.commit_now()
 
-    def note_applied(self, id: str, number: int) -> None:
-        backends = self._state.backends
-        self._set(backends | {id: replace(backends[id], applied=number)})
+    def admit(self, id: str, command: Command) -> bool:
+        """Count a command as applied. Returns false if it repeats one that was.
+
+        That happens if Redis loses an applied command, and its backend resumes and sends it again.
+        """
+        backends, before = self._state.backends, self._state.backends[id]
+        client_seq = max(before.client_seq, command.client_seq)
+        self._set(backends | {id: replace(before, applied=command.number, client_seq=client_seq)})
+        return not 0 < command.client_seq <= before.client_seq
 
     def changed_session(self) -> object | None:
         """Return the session for a backend's first event, if the checkpoint's is out of date."""

@@ -73,10 +73,9 @@ class CommitBuilder:
 
     def apply(self, command: Command, scored: Scored) -> bool:
         """Apply a command, and return whether a snapshot is due."""
-        self.dialogue.apply(command, scored)
-        if command.backend is not None:
-            self.backends.note_applied(command.backend, command.number)
-        elif isinstance(command.event, events.InputAppend):
+        if command.backend is None or self.backends.admit(command.backend, command):
+            self.dialogue.apply(command, scored)
+        if command.backend is None and isinstance(command.event, events.InputAppend):
             return self.count_append(command.size)
         self._unsaved_bytes += command.size
         # A client is waiting for the reply.

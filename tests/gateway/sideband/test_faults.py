@@ -2,6 +2,7 @@
 
 import pytest
 
+from gateway.metrics import BACKENDS
 from stayline import Audio
 from tests.support.adapters import FORMAT, Puppet
 from tests.support.forgetting import forgetful_site
@@ -150,3 +151,25 @@ async def test_a_command_that_redis_loses_takes_effect_once(is_applied):
         await until_added(backend, 3)
         await caller.settle()
         assert added(backend) == added(caller) == [1, 2, 3]
+
+
+async def test_a_command_that_redis_lost_after_it_was_applied_is_not_applied_again(site):
+    async def set_instructions(backend, number):
+        session = {"type": "realtime", "instructions": str(number)}
+        await backend.send("session.update", session=session, client_event_seq=number)
+        while (await backend.until("session.input_ack"))["client_event_seq"] < number:
+            pass
+
+    caller = await site.ga(url := await site.serving(Puppet()))
+    backend, key = await site.backend(url, caller), site.store.shard(caller.session_id).backends
+    await set_instructions(backend, 1)
+    earlier = await site.store.command("HGETALL", key(caller.session_id))
+    await set_instructions(backend, 2)
+    backend.drop()
+    await until(lambda: not BACKENDS._value.get())
+    await site.store.command("HSET", key(caller.session_id), *earlier)
+    resumed = await site.backend(url, caller, **resume_query(backend))
+    for number in (2, 3):
+        await set_instructions(resumed, number)
+    updates = [(await caller.until("session.updated"))["session"] for _ in range(3)]
+    assert [session["instructions"] for session in updates] == ["1", "2", "3"]
