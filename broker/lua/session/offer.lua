@@ -40,10 +40,13 @@ end
 
 local owner_of = weighted_owners(totals)
 -- A weighted worker takes other sessions only if no worker without a weight has room.
-if call.weight and ready.slots > ready.used then
-  offer.queued = queued(offer.moving, math.min(free, MAX_OFFERED), MAX_SEARCHED,
-                        function(session) return owner_of(session) == call.process end)
-  return answer('ok', {offer = offer})
+if call.weight then
+  local own = queued(offer.moving, math.min(free, MAX_OFFERED), MAX_SEARCHED,
+                     function(session) return owner_of(session) == call.process end)
+  if ready.slots > ready.used or #own > 0 and offer.moving == 0 then
+    offer.queued = own
+    return answer('ok', {offer = offer})
+  end
 end
 
 local function suspects(latest)

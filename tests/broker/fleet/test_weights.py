@@ -47,3 +47,12 @@ async def test_the_sessions_of_a_canary_that_does_not_claim_go_to_the_others(sit
     await until(lambda: not canary.service._slots._claiming.locked())
     async with canary.service._slots._claiming:
         assert await worker_of(site, await site.open(url)) == stable.broker.process
+
+
+async def test_weights_hold_when_every_worker_has_one(site):
+    workers = [await site.worker(Puppet(), slots=64, weight=weight) for weight in (100, 0)]
+    for worker in workers:
+        await worker.service._slots.poll_queue()
+    url = (await site.gateway()).url
+    owners = {await worker_of(site, await site.open(url)) for _ in range(8)}
+    assert owners == {workers[0].broker.process}
