@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 import signal
 from contextlib import suppress
 
@@ -24,6 +25,8 @@ from stayline_cli.terminal import ProgressLine, printable, say, show_table
 from workers import loader
 
 _STOP_TIMEOUT = 5.0
+# A child gets no other `STAYLINE_` variables.
+_PASSED_ON = ("STAYLINE_WEBHOOK_SECRET", "STAYLINE_OTLP_ENDPOINT", "STAYLINE_TRACE_WORDS")
 
 
 @click.command()
@@ -61,6 +64,7 @@ async def dev(
     for_gateways += [f"--transcript-ttl={transcript_ttl}"] if transcript_ttl else []
     logs = _Logs(progress := ProgressLine())
     async with local_stack(redis, prefix=prefix, on_line=logs.show) as stack:
+        stack.environment |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         if webhook_url is not None:
             stack.environment["STAYLINE_WEBHOOK_URL"] = webhook_url
         with progress:

@@ -13,6 +13,7 @@ from stayline_cli.local.stack import STAYLINE
 from stayline_cli.recording import SENTENCE, read_recording
 from tests.support.calls import ask
 from tests.support.command import stayline
+from tests.support.webhooks import SECRET, webhook_receiver
 
 
 async def test_demo_saves_the_reply_and_removes_its_redis_keys(redis, store, tmp_path):
@@ -25,8 +26,15 @@ async def test_demo_saves_the_reply_and_removes_its_redis_keys(redis, store, tmp
     assert await store.command("KEYS", "*") == [b"stayline:layout"]
 
 
-async def test_dev_survives_a_killed_gateway_and_stops_everything_on_ctrl_c():
-    dev = await Child.start("dev", [*STAYLINE, "dev", "--port=0"])
+@pytest.fixture
+async def receiver():
+    async with webhook_receiver() as receiver:
+        yield receiver
+
+
+async def test_dev_survives_a_killed_gateway_and_stops_everything_on_ctrl_c(receiver):
+    command = [*STAYLINE, "dev", "--port=0", f"--webhook-url={receiver.url}"]
+    dev = await Child.start("dev", command, {"STAYLINE_WEBHOOK_SECRET": SECRET})
     try:
         await dev.line_with("Ctrl-C")
         rows = [line.split() for line in dev.lines if re.match(r"\w+-\d +\d+ ", line)]
@@ -35,6 +43,7 @@ async def test_dev_survives_a_killed_gateway_and_stops_everything_on_ctrl_c():
             os.kill(pids[0], signal.SIGKILL)
             assert await ask(call, "hello") == "hello"
         await dev.line_with("gateway-1 exited")
+        assert [line["text"] for line in (await receiver.data_of("session.ended"))["transcript"]]
         async with aiohttp.request("GET", (await dev.line_with("Console:")).split()[1]) as console:
             assert "<title>Stayline</title>" in await console.text()
         dev.signal(signal.SIGINT)
