@@ -4,7 +4,7 @@ Sizes are kept as running totals, so that a late turn costs no more than an earl
 """
 
 from collections.abc import Iterator
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, islice, takewhile
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -162,9 +162,13 @@ class Conversation:
     def _evict_oldest(self, newest: int) -> Iterator[str]:
         while not _fits(len(self._entries), self._characters):
             others = (entry for key, entry in self._entries.items() if key != newest)
-            oldest = next((e for e in others if e.item.status != "in_progress"), None)
-            if oldest is None:
+            finished = (entry for entry in others if entry.item.status != "in_progress")
+            if (oldest := next(finished, None)) is None:
                 return
+            if self._state.turn.restricted and self.is_private(oldest.item):
+                # An untrusted caller must not push out a system message or a tool's result.
+                older_half = islice(finished, len(self._entries) // 2)
+                oldest = next((e for e in older_half if not self.is_private(e.item)), oldest)
             self.delete(oldest.item.id)
             if self._is_shown(oldest):
                 yield oldest.item.id

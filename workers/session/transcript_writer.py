@@ -13,6 +13,7 @@ _MAX_BYTES = 4 * 2**20
 # What Redis needs for a field, besides its value. It limits a transcript to about 16,000 lines.
 _OVERHEAD = 224
 _LAST_LINE = encode(Line(role="system", text="The transcript reached its limit of 4 MiB"))
+_NO_MORE_OF_CALLER = encode(Line(role="system", text="The caller's lines after 2 MiB are left out"))
 
 
 class TranscriptWriter:
@@ -33,6 +34,10 @@ class TranscriptWriter:
             if turn.transcript_bytes > _MAX_BYTES or entry is None or not (line := _line(entry)):
                 continue
             name, value = f"{key}:{entry.item.id}", encode(line)
+            # An untrusted caller's own lines must leave room for the answers and the tool calls.
+            if turn.restricted and line.role == "user" and turn.transcript_bytes > _MAX_BYTES / 2:
+                fields["caller"] = _NO_MORE_OF_CALLER
+                continue
             size = len(value.encode()) + _OVERHEAD
             turn.transcript_bytes += size - self._sizes.get(name, 0)
             self._sizes[name] = size

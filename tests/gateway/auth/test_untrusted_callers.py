@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 from structlog.testing import capture_logs
 
+from broker.records.transcript import read_transcript
 from stayline import Audio, FunctionCall
 from tests.support.adapters import FORMAT, Puppet
 from tests.support.moves import force_takeover
@@ -136,3 +137,22 @@ async def test_an_untrusted_secret_needs_the_newest_layout(site):
     await site.use_layout(1)
     status, reply = await site.rest(await site.serving(Puppet()), SECRETS, json={"trusted": False})
     assert (status, reply["error"]["code"]) == (409, "old_layout")
+
+
+async def test_a_flood_of_text_removes_no_system_message_and_leaves_room_in_the_record(site, call):
+    url = (await site.gateway(transcript_ttl=60)).url
+    await (wire := await site.ga(url, call.key)).settle()
+    backend = await site.backend(url, wire)
+    await backend.send("conversation.item.create", item=message("system", "Not verified"))
+    await backend.until("conversation.item.done")
+    for number in range(1, 71):
+        await wire.say("x" * 65_000, respond=number % 35 == 0)
+        await wire.until("conversation.item.done")
+        if number % 35 == 0:
+            call.model.play(FunctionCall("refund"), None)
+            await wire.until("response.done")
+    assert wire.all("conversation.item.deleted")
+    assert call.model.told["respond"][-1].history[0].text == "Not verified"
+    lines = (await read_transcript(site.store, wire.session_id)).lines
+    assert [line.name for line in lines if line.name] == ["refund", "refund"]
+    assert "left out" in lines[-1].text
