@@ -48,7 +48,10 @@ class Session(Protocol):
         """Report that the caller has begun to speak. For an adapter that `handles_overlap`."""
 
     def speech_stopped(self, transcript: str = "") -> None:
-        """Report the end of the caller's turn, which becomes an item. No response is requested."""
+        """Report the end of the caller's turn, which becomes an item. No response is requested.
+
+        If the client has already committed the speech, that item gets the transcript.
+        """
 
     def add_item(self, item: Item) -> None:
         """Add a text item to the conversation, unless an item with its id is already there.
@@ -125,6 +128,8 @@ class ResponseContext(SessionContext, frozen=True, kw_only=True):
     """The id that the client sees. It stays the same after a takeover."""
     request_id: str
     """The id to give the model. Each run of `respond`, on any worker, gets a new id."""
+    item_id: str = ""
+    """The id that the response's message gets in the conversation."""
     history: Sequence[Item]
     """The conversation as it was when this response started."""
     instructions: str

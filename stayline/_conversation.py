@@ -24,6 +24,11 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """Whether the model may respond while the caller speaks. `respond` then reads live input."""
     handles_overlap: bool = False
     """Whether the model handles turn-taking itself. If so, the runtime does not detect turns."""
+    detects_turns: bool = False
+    """Whether the adapter reports every turn of the caller. It needs `handles_overlap`.
+
+    The worker then keeps only the current turn's audio, and replays that audio after a takeover.
+    """
     continues_responses: bool = False
     """Whether `respond` can continue from `context.progress` after a takeover."""
     transcribes: bool = False

@@ -101,7 +101,8 @@ class AdapterActions:
     @property
     def may_start_request(self) -> bool:
         turn = self._turn
-        is_callers_turn = (turn.speech or turn.wants_answer) and not turn.hang_up
+        is_speaking = turn.speech and not self._dialect.capabilities.detects_turns
+        is_callers_turn = (is_speaking or turn.wants_answer) and not turn.hang_up
         return not (turn.response or turn.closing or is_callers_turn)
 
     def start_request(self) -> None:
@@ -111,7 +112,7 @@ class AdapterActions:
         self._output.start(new_response(own, words=request.text), own)
 
     def cancel_response(self) -> None:
-        self._output.cancel("client_cancelled")
+        self._output.cancel("turn_detected" if self._turn.speech else "client_cancelled")
 
     # The caller's speech
 
@@ -126,13 +127,13 @@ class AdapterActions:
     def speech_stopped(self, transcript: str) -> None:
         text = _checked_text("transcript", transcript)
         check_reports_speech(self._dialect.capabilities)
-        if (id := self._turn.speech) is None:
-            return
-        self._dialect.emit(events.SpeechStopped(item_id=id, audio_end_ms=self._heard_ms))
-        if not self._turn.buffer_bytes:
-            self._turn.speech = None
-        elif (item := self._turn_taking.commit(respond=False)) and text:
-            item = self._conversation.update(item.id, text=text, transcribed=True)
+        if (id := self._turn.speech) is not None:
+            self._dialect.emit(events.SpeechStopped(item_id=id, audio_end_ms=self._heard_ms))
+            id = self._turn_taking.commit_reported_turn(has_words=bool(text))
+        elif text and (committed := self._conversation.untranscribed()):
+            id = committed[-1]
+        if id is not None and (text or self._dialect.capabilities.detects_turns):
+            item = self._conversation.update(id, text=text, transcribed=True)
             is_wanted = self._dialect.wants_transcripts(self._state.settings)
             self._dialect.emit(responses.transcribed(item), private=not is_wanted)
 
@@ -159,6 +160,7 @@ class AdapterActions:
         turn = self._turn
         assert turn.hang_up is not None
         moment = turn.hang_up.deadline
-        if not (is_busy or turn.response or turn.requests):
+        runs_tool = any(item.from_adapter for item in self._conversation.open_calls())
+        if not (is_busy or runs_tool or turn.response or turn.requests):
             moment = min(moment, self._state.position.playback_ends_at + _PLAYBACK_DELAY)
         return moment - time.time()

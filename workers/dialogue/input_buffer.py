@@ -14,6 +14,8 @@ BUFFER_SECONDS = 300
 _BUFFER_BYTES = 32 * 2**20
 _MIN_FRAME_COST = 512
 _MAX_FORMATS = 16
+# If the adapter detects turns: the audio that is kept between turns, and the most of one turn.
+_SECONDS_BEFORE_TURN, _SECONDS_OF_TURN = 2, 120
 _LIVE_BYTES = 2**20
 _LIVE_PARTS = 1024
 
@@ -27,6 +29,7 @@ class InputBuffer:
         self._position = state.position
         self._modalities = capabilities.input_modalities
         self._proactive = capabilities.proactive
+        self._detects_turns = capabilities.detects_turns
         self._format = capabilities.input_format
         self._conversation = conversation
         self._converter = Converter()
@@ -70,6 +73,8 @@ class InputBuffer:
     def append(self, audio: Audio, source: Source | None) -> None:
         turn, size, format, seconds = self._turn, len(audio.data), audio.format, audio.seconds
         cost = size if size > _MIN_FRAME_COST else _MIN_FRAME_COST
+        if self._detects_turns:
+            self._drop_old_audio()
         if not self._proactive or seconds > BUFFER_SECONDS:
             self.check_room(size, format)
             if not self._formats or self._formats[-1] is not format:
@@ -82,6 +87,11 @@ class InputBuffer:
         if self._proactive or self.has_on_input:
             for frame in self._converter.convert(audio, self._format or format):
                 self._queue(number, part, frame, len(frame.data), True)
+
+    def _drop_old_audio(self) -> None:
+        seconds = _SECONDS_OF_TURN if self._turn.speech else _SECONDS_BEFORE_TURN
+        if self._turn.buffer_seconds > seconds + 0.5:
+            self.keep_last(seconds)
 
     def _note_format(self, format: AudioFormat) -> None:
         if self._formats[-1:] != [format]:
@@ -195,6 +205,8 @@ class InputBuffer:
         for part in self._inputs.parts(span):
             # Without a snapshot, the adapter learns of every item from the conversation.
             is_new = part.number > known and (snapshot is not None or part.item is None)
+            if self._detects_turns and part.audio is not None:
+                is_new = part.number > self._turn.buffer_after
             self._forward(part, notify=is_new)
 
     def _add(self, part: Part) -> None:

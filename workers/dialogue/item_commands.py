@@ -124,6 +124,11 @@ class ItemCommands:
             self._conversation.keep_history(event.item_id)
             self._conversation.delete(event.item_id)
         self._dialect.emit(events.ItemDeleted(item_id=item.id), private=self._is_private(item))
+        if item.from_adapter and item.role == "tool":
+            # A call without its output would be run again after a takeover.
+            for call in self._conversation.open_calls():
+                if call.from_adapter and call.call and call.call.call_id == item.call_id:
+                    self.delete(events.ItemDelete(item_id=call.id), backend)
 
     def truncate(self, event: events.ItemTruncate) -> None:
         """Set an answer's final playback position, clamped to its audio. It may move backwards."""

@@ -181,8 +181,10 @@ class ResponseOutput:
         self._position.audio_bytes += len(audio.data)
         pieces = self._converter.convert(converted or audio, self._state.settings.output_format)
         if audio.transcript:
-            # Flush, or a takeover would lose the audio of words that count as spoken.
-            pieces += self._converter.flush()
+            # Flush, or a takeover would lose the audio of words that count as spoken. Words without
+            # audio may come in mid-sound, where a flush clicks, so that is done only if needed.
+            if audio.data or self._dialect.capabilities.continues_responses:
+                pieces += self._converter.flush()
             response.marks.append(self._mark(response))
             response.transcript += audio.transcript
             self._open_content(response, "audio")

@@ -142,6 +142,8 @@ class CommandLoop:
                     await self._next_command()
             # Yield, so that a backlog of commands cannot starve other sessions.
             await asyncio.sleep(0)
+        # A drain's snapshot counts as having all the input that was applied.
+        await self.session.notify_changes()
         return None
 
     def _on_backends(self, waiting: Waiting) -> None:

@@ -56,6 +56,7 @@ class Request:
 def response_context(response: OpenResponse, settings: Settings, **fields: Any) -> ResponseContext:
     return ResponseContext(
         response_id=response.id,
+        item_id=response.item_id,
         instructions=settings.instructions,
         tools=tuple(t for t in settings.tools if settings.required_tool in (None, t.name)),
         tool_choice=settings.tool_choice,
@@ -149,13 +150,15 @@ class Responder:
             self._watchdog.keep_as_probe(task)
             notifying = self._start(self._notify_interrupt, request)
             self._stop_task = asyncio.create_task(self._stop_request(notifying, task))
-            self._time_barge_in(request.response.end_reason, self._stop_task)
+            self._time_barge_in(request, self._stop_task)
         else:
             task.cancel()
 
-    def _time_barge_in(self, reason: str | None, stop_task: asyncio.Task[None]) -> None:
-        if reason != "superseded":
-            start = time.monotonic() if reason == "turn_detected" else self._inbox.interrupted_at
+    def _time_barge_in(self, request: Request, stop_task: asyncio.Task[None]) -> None:
+        if request.response.end_reason != "superseded":
+            # Only the caller's own interruptions pass through the inbox.
+            arrived = self._inbox.interrupted_at
+            start = arrived if arrived > request.created_at else time.monotonic()
             stop_task.add_done_callback(lambda _: BARGE_IN.observe(time.monotonic() - start))
 
     async def _stop_request(self, notifying: asyncio.Task[None], task: asyncio.Task[None]) -> None:

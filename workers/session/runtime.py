@@ -183,11 +183,11 @@ class Runtime:
     async def _end(self, reason: str) -> None:
         await self.claim.flush()
         backoff, hang_up = Backoff(), self._loop and self._loop.dialogue.state.turn.hang_up
+        # An adapter that hangs up as `engine_error` reports a failure, which alerts must count.
+        is_hang_up = bool(hang_up and hang_up.reason == reason != "engine_error")
         while self.claim.loss is None:
             try:
-                return await self.claim.end(
-                    reason, hangup=bool(hang_up and hang_up.reason == reason)
-                )
+                return await self.claim.end(reason, hangup=is_hang_up)
             except StaylineError as error:
                 if not error.retryable:
                     raise

@@ -71,6 +71,8 @@ class Interrupted(Struct, frozen=True):
     item_id: str | None = None
     """`None` if the caller had not heard any of the answer."""
     played_ms: int = 0
+    words: str | None = None
+    """If none of it was heard: the text that the adapter had asked to say."""
 
 
 class ResponseRequest(Struct, frozen=True, omit_defaults=True):

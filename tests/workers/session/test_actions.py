@@ -209,3 +209,34 @@ async def test_a_bad_action_raises_in_the_adapter_and_changes_nothing(site):
         await asyncio.to_thread(session.hang_up)
     await wire.settle()
     assert wire.types == ["session.created", "session.updated", "turn.event"]
+
+
+async def test_an_adapter_that_detects_turns_gets_only_the_current_turn_again(site):
+    def seconds_heard(adapter):
+        inputs = adapter.told["input"]
+        return round(sum(each.seconds for each in inputs if isinstance(each, Audio)), 1)
+
+    old, new = (Puppet(handles_overlap=True, detects_turns=True) for _ in range(2))
+    worker, wire = await site.worker(old), await site.ga((await site.gateway()).url)
+    # This is more than the input buffer holds.
+    await wire.stream(quiet(310), FORMAT.byte_count(1))
+    await until(lambda: seconds_heard(old) == 310)
+    session_of(old).speech_started()
+    await wire.stream(quiet(5), FORMAT.byte_count(1))
+    await wire.settle()
+    await force_takeover(site, worker, wire)
+    await site.worker(new)
+    await wire.settle()
+    assert (seconds_heard(new), wire.all("error")) == (8, [])
+
+
+async def test_reported_words_reach_a_committed_item_or_a_turn_without_audio(site):
+    puppet = Puppet(handles_overlap=True, detects_turns=True)
+    wire = await site.ga(await site.serving(puppet))
+    await wire.append(quiet(0.5))
+    await wire.send("input_audio_buffer.commit")
+    await wire.until("input_audio_buffer.committed")
+    (session := session_of(puppet)).speech_stopped("One")
+    session.speech_started()
+    session.speech_stopped("Two")
+    assert [item.text for item in session.conversation] == ["One", "Two"]

@@ -7,6 +7,7 @@ runs exactly those calls that have no output.
 import asyncio
 import secrets
 from collections.abc import Mapping
+from itertools import takewhile
 
 import msgspec
 import structlog
@@ -65,8 +66,14 @@ class ToolRunner:
         except (StaylineError, TypeError, ValueError):
             _log.exception("tool failed", session=session.id, tool=asked.name)
             self._add_output(call, _error("The tool has run, but its result cannot be used"))
-        if not self.running:
+        if not (self.running or self._awaits_client()):
             session.create_response()
+
+    def _awaits_client(self) -> bool:
+        """Whether this turn has a client's tool call open. That client asks for the answer."""
+        turn = list(takewhile(lambda item: item.role != "user", self._session.conversation[::-1]))
+        answered = {item.call_id for item in turn}
+        return any(item.call and item.call.call_id not in answered for item in turn)
 
     async def _output(self, asked: FunctionCall, call: ToolCall) -> str:
         if (tool := self._tools.get(asked.name)) is None:

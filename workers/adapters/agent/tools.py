@@ -1,14 +1,20 @@
 """Describes an agent's tools to the model, and calls them with the model's arguments."""
 
 import asyncio
+import contextvars
 import inspect
 import typing
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from stayline import Agent, StaylineError, Tool, ToolCall
+
+# Slow tools must not fill the event loop's own pool, which every call's audio needs.
+_THREADS = ThreadPoolExecutor(max_workers=256, thread_name_prefix="tool")
 
 
 class AgentTool:
@@ -50,7 +56,8 @@ class AgentTool:
         if inspect.iscoroutinefunction(self._method):
             result = await self._method(**values)
         else:
-            result = await asyncio.to_thread(self._method, **values)
+            job = partial(contextvars.copy_context().run, self._method, **values)
+            result = await asyncio.get_running_loop().run_in_executor(_THREADS, job)
         if result is None or isinstance(result, str):
             return "Done" if result is None else result
         return msgspec.json.encode(result).decode()

@@ -41,7 +41,7 @@ class Interruptions:
             if not entry.hidden:
                 turn.interrupted = Interrupted(entry.item.id, played_ms)
             elif response is not None and response.in_conversation:
-                turn.interrupted = Interrupted()
+                turn.interrupted = Interrupted(words=response.words)
 
     def has_nothing_to_answer(self, turn: Item) -> bool:
         """Return whether the turn, and the input since the answer before it, has no real words."""
@@ -65,4 +65,5 @@ class Interruptions:
         if entry and entry.marks and not entry.truncated:
             played_ms = max(interrupted.played_ms, entry.item.played_ms or 0)
             self._conversation.update(entry.item.id, played_ms=played_ms, truncated=True)
-        self._output.start(new_response(self._state.settings, resumes=entry and entry.item.id))
+        resumes, words = entry and entry.item.id, interrupted.words
+        self._output.start(new_response(self._state.settings, resumes=resumes, words=words))

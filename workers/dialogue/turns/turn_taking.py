@@ -81,6 +81,17 @@ class TurnTaking:
             self._want_answer(item.id, detection=None)
         return item
 
+    def commit_reported_turn(self, *, has_words: bool) -> str | None:
+        """Commit a turn that the adapter has detected, and return its item's id."""
+        if self._turn.buffer_bytes:
+            return self.commit(respond=False).id
+        # The adapter was behind, so the previous turn's item took this turn's audio too.
+        item, self._turn.speech = self._new_item(), None
+        if not has_words:
+            return None
+        self._announce(item, self._input_buffer.add_item(Entry(item)))
+        return item.id
+
     def _new_item(self, *, is_idle: bool = False) -> Item:
         speech = self._turn.speech
         id = speech if speech and not self._conversation.entry(speech) else new_id("item")

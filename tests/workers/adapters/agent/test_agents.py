@@ -2,18 +2,24 @@
 
 import asyncio
 import json
+import threading
 from collections import deque
 from typing import Annotated, Literal
 
 import pytest
+from aiohttp import web
 from msgspec import Meta, Struct
 
+from broker.records.transcript import read_transcript
 from stayline import Agent, LoadContext, StaylineError, ToolCall, tool
 from tests.support.moves import force_takeover
-from tests.support.openai_server import openai_server, saying
-from tests.support.waiting import until
+from tests.support.openai_server import STALL, delta, openai_server, saying
+from tests.support.sound import sentence
+from tests.support.waiting import outlast, until
 from tests.workers.adapters.voice.calls import (
     CLOCK,
+    add_output,
+    call_part,
     calling,
     calls_of,
     contents,
@@ -205,3 +211,95 @@ def test_a_tool_without_types_is_named_at_start():
 
     with pytest.raises(StaylineError, match="tool book: its parameter people"):
         AgentVoice(Untyped())
+
+
+def calling_both(first, second):
+    parts = (
+        call_part(name, '{"people": 1}', index=n, id=name) for n, name in enumerate((first, second))
+    )
+    return [*parts, delta("tool_calls")]
+
+
+async def test_blocked_tools_do_not_hold_up_another_calls_speech(site, server, worker):
+    class Blocking(Agent):
+        @tool
+        def book(self):
+            started.append(True)
+            release.wait(60)
+
+    # The event loop's own pool has at most this many threads.
+    count, started, release = 32, [], threading.Event()
+    await worker(Blocking())
+    parts = (call_part("book", "{}", index=n, id=f"call_{n}") for n in range(count))
+    try:
+        await call(site, server, [*parts, delta("tool_calls")])
+        await until(lambda: len(started) == count)
+        other = await site.ga((await site.gateway()).url)
+        await other.stream(sentence())
+        assert (await done(other))["status"] == "completed"
+    finally:
+        release.set()
+
+
+async def test_a_tool_whose_output_was_deleted_does_not_run_again(site, server, worker):
+    first = await worker(Host())
+    wire = await site.ga(url := (await site.gateway()).url)
+    backend = await site.backend(url, wire)
+    server.script["completions"].append(calling("book", people=2))
+    await wire.say("A table, please")
+    await done(wire), await done(wire)
+    items = [(await backend.until("conversation.item.done"))["item"] for _ in range(3)]
+    await backend.send("conversation.item.delete", item_id=items[-1]["id"])
+    deleted = [(await backend.until("conversation.item.deleted"))["item_id"] for _ in range(2)]
+    assert deleted == [items[2]["id"], items[1]["id"]]
+    await force_takeover(site, first, wire)
+    await worker(successor := Host())
+    await wire.say("Thanks")
+    await done(wire)
+    assert successor.calls == []
+
+
+async def test_the_answer_waits_for_a_tool_that_the_client_runs(site, server, worker):
+    await worker(host := Host())
+    wire = await call(site, server, calling_both("book", "clock"), tools=[CLOCK])
+    await done(wire)
+    await until(lambda: host.calls)
+    await wire.settle()
+    await add_output(wire, "clock", "12:00")
+    await wire.send("response.create")
+    await done(wire)
+    (_, answered) = server.asked["completions"]
+    assert set(contents(answered)[-2:]) == {'{"seats":1}', "12:00"}
+
+
+async def test_a_hang_up_waits_for_the_answers_other_tools(site, server, worker):
+    class Ending(Host):
+        @tool
+        async def end_call(self, call: ToolCall):
+            call.hang_up()
+
+        @tool
+        async def book(self):
+            await outlast(site.store, 1)
+            return "Booked"
+
+    await worker(Ending())
+    wire = await site.ga((await site.gateway(transcript_ttl=60)).url)
+    server.script["completions"].append(calling_both("book", "end_call"))
+    await wire.say("A table, and goodbye")
+    await wire.closed()
+    assert (await read_transcript(site.store, wire.session_id)).lines[-1].text == "Booked"
+
+
+async def test_noise_before_the_greetings_first_sound_does_not_replace_it(site, server, worker):
+    class Greeting(Agent):
+        greeting = "This call is recorded."
+
+    await worker(Greeting())
+    server.script["speech"].append(STALL)
+    server.script["transcriptions"].append(web.json_response({"text": ""}))
+    wire = await site.ga((await site.gateway()).url)
+    await until(lambda: server.asked["speech"])
+    await wire.stream(sentence())
+    await done(wire), await done(wire)
+    assert transcript_of(wire) == Greeting.greeting
