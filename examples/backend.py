@@ -13,17 +13,11 @@ CLOCK = {"type": "function", "name": "clock", "description": "Tell the time."}
 
 
 async def main(call_id: str) -> None:
-    resume_query: dict[str, object] = {}
-
-    async with AsyncOpenAI().realtime.connect(
-        call_id=call_id, on_reconnecting=lambda _: {"extra_query": resume_query}
-    ) as call:
+    # With `on_reconnecting`, the SDK joins again when its socket is lost.
+    client = AsyncOpenAI()
+    async with client.realtime.connect(call_id=call_id, on_reconnecting=lambda _: None) as call:
         await call.session.update(session={"type": "realtime", "tools": [CLOCK]})
         async for event in call:
-            if token := getattr(event, "resume_token", None):
-                resume_query.update(resume_token=token)
-            if number := getattr(event, "server_event_seq", None):
-                resume_query.update(last_received_server_event_seq=number)
             if event.type == "session.updated":
                 print("Ready", flush=True)
             elif event.type == "response.done":
