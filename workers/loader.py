@@ -1,10 +1,8 @@
 """Finds an adapter by name, module or file, and builds it from `-o key=value` options."""
 
 import importlib
-import importlib.util
 import inspect
 import sys
-import traceback
 import typing
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
@@ -17,6 +15,7 @@ import structlog
 
 from stayline import Adapter, Agent, Capabilities, LoadContext, StaylineError
 from workers.session import hooks
+from workers.user_code import describe, import_file
 
 _log = structlog.get_logger()
 
@@ -25,6 +24,8 @@ BUILT_IN = {
     "parrot": "workers.adapters.parrot:Parrot",
     "voice": "workers.adapters.voice:Voice",
     "relay": "workers.adapters.relay:Relay",
+    "pipecat": "workers.adapters.frameworks.pipecat:Pipecat",
+    "livekit": "workers.adapters.frameworks.livekit:LiveKit",
     "script": "workers.adapters.script:Script",
 }
 CHOICES = f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
@@ -73,24 +74,13 @@ async def load(adapter: Adapter, context: LoadContext) -> None:
         raise _error(f"Cannot load {type(adapter).__name__}: {describe(error)}") from None
 
 
-def describe(error: BaseException) -> str:
-    """Format an exception from user code as one line, with the file and line that raised it."""
-    text = f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(": ")
-    frames = [
-        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith("<")
-    ]
-    if isinstance(error, SyntaxError) or len(frames) < 2:
-        return text
-    return f"{text} ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
-
-
 def _find(spec: str) -> type[Adapter] | type[Agent]:
     source, _, name = BUILT_IN.get(spec, spec).rpartition(":")
     if not source or not name:
         raise _error(f"Unknown adapter {spec!r}: use {CHOICES}")
     try:
         if source.endswith(".py"):
-            module = _from_file(Path(source))
+            module = import_file(Path(source))
         else:
             module = importlib.import_module(source) if spec in BUILT_IN else _from_module(source)
     except StaylineError:
@@ -148,19 +138,6 @@ def _from_module(name: str) -> ModuleType:
             "Rename yours, or load it as a file: path/to/file.py:Class"
         )
     return importlib.import_module(name)
-
-
-def _from_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise _error(f"There is no file {path}")
-    # The prefix keeps the file's name from colliding with another module.
-    spec = importlib.util.spec_from_file_location(f"stayline_adapter_{path.stem}", path.resolve())
-    assert spec is not None
-    assert spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))
-    spec.loader.exec_module(module)
-    return module
 
 
 def _arguments(cls: type[object], options: Mapping[str, str]) -> dict[str, Any]:

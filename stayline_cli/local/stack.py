@@ -40,20 +40,21 @@ class LocalStack:
 
     async def gateway(self, *flags: str, under: Sequence[str] = ()) -> Node:
         """Start a gateway. `under` is a wrapper command, such as `ip netns exec NAME`."""
-        return await self._start("gateway", ["--port=0", *flags], under)
+        return await self._start("gateway", ["--port=0", *flags], [*under, *STAYLINE])
 
-    async def worker(self, adapter: str, *flags: str) -> Node:
-        return await self._start("worker", [f"--adapter={adapter}", *flags], ())
+    async def worker(self, adapter: str, *flags: str, python: str = sys.executable) -> Node:
+        program = [python, *STAYLINE[1:]]
+        return await self._start("worker", [f"--adapter={adapter}", *flags], program)
 
     async def kill(self) -> None:
         with anyio.CancelScope(shield=True):
             for child in self.children:
                 await child.kill()
 
-    async def _start(self, role: str, flags: Sequence[str], under: Sequence[str]) -> Node:
+    async def _start(self, role: str, flags: Sequence[str], program: Sequence[str]) -> Node:
         self._started[role] += 1
         name = f"{role}-{self._started[role]}"
-        command = [*under, *STAYLINE, role, f"--name={name}", f"--prefix={self.prefix}"]
+        command = [*program, role, f"--name={name}", f"--prefix={self.prefix}"]
         command += ["--admin-port=0", "--log-format=json", *flags]
         child = await Child.start(name, command, self.environment, self._on_line)
         self.children.append(child)

@@ -18,11 +18,12 @@ from stayline import (
     Usage,
 )
 from workers.conformance.simulated_session import SimulatedSession, has_output, progress_of
-from workers.loader import describe, load
+from workers.loader import load
 from workers.session.adapter_session import SNAPSHOT_CAPS, Purpose
 from workers.session.caches import MAX_CACHE_SIZE
 from workers.session.hooks import overrides
 from workers.session.responder import CANCEL_TIMEOUT
+from workers.user_code import describe
 
 _TICK = 0.01
 _MAX_STALL = 0.5
@@ -61,6 +62,10 @@ class Checks:
         for adapter in {self._adapter, self._successor}:
             await load(adapter, self._context)
         yield Finding("load", True, "loaded")
+        if self._adapter.capabilities.detects_turns:
+            detail = "not checked, because the adapter detects turns: call it with `stayline dev`"
+            yield Finding("calls", True, detail)
+            return
         watching = asyncio.create_task(self._watch_loop())
         checks = (self.respond, self.cancel, self.snapshot, self.takeover, self.actions, self.close)
         for check in checks:

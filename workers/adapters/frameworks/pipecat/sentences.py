@@ -1,0 +1,85 @@
+"""Tracks which words of a Pipecat bot's sentences have been played.
+
+A speech service announces each sentence before its audio. If it has no word timestamps, the words
+are spread evenly over that audio.
+"""
+
+from dataclasses import dataclass
+
+from workers.adapters.frameworks.words import end_of_word_at, rest_after
+
+# The assumed pace of a sentence whose audio is still arriving.
+_CHARACTERS_PER_SECOND = 14
+
+
+@dataclass
+class _Sentence:
+    text: str
+    has_timestamps: bool
+    seconds: float = 0
+    is_complete: bool = False
+    played_seconds: float = 0
+    said: int = 0
+
+
+class Sentences:
+    def __init__(self) -> None:
+        self._coming: dict[int, _Sentence] = {}
+        self._last: _Sentence | None = None
+        self._playing: _Sentence | None = None
+        self._playing_id: int | None = None
+
+    @property
+    def unsaid(self) -> str:
+        rest = self._playing.text[self._playing.said :] if self._playing else ""
+        return rest + "".join(sentence.text for sentence in self._coming.values())
+
+    @property
+    def has_audio(self) -> bool:
+        return self._playing is None or self._playing.has_timestamps or self._playing.seconds > 0
+
+    # As frames reach the transport
+
+    def announce(self, id: int, text: str, *, has_timestamps: bool) -> None:
+        self._last = self._coming[id] = _Sentence(f" {text.strip()}", has_timestamps)
+
+    def add_audio(self, seconds: float) -> None:
+        if self._last is not None and not self._last.is_complete:
+            self._last.seconds += seconds
+
+    def complete(self) -> None:
+        if self._last is not None:
+            self._last.is_complete = True
+
+    # As they are played. Each method returns the words that it makes heard.
+
+    def begin(self, id: int) -> None:
+        self._playing, self._playing_id = self._coming.pop(id, None), id
+
+    def play(self, seconds: float) -> str:
+        if (sentence := self._playing) is None or sentence.has_timestamps:
+            return ""
+        length, total = len(sentence.text), sentence.seconds
+        if not (sentence.is_complete and total):
+            total = max(total, length / _CHARACTERS_PER_SECOND)
+        sentence.played_seconds += seconds
+        reached = max(length * sentence.played_seconds / total, 1)
+        return self._say_until(sentence, end_of_word_at(sentence.text, reached))
+
+    def confirm(self, text: str, sentence_id: int | None) -> str:
+        """Take the service's report that it has spoken a word or a whole sentence."""
+        sentence = self._playing
+        if sentence is not None and sentence.has_timestamps:
+            sentence.said = len(sentence.text) - len(
+                rest_after(sentence.text[sentence.said :], text)
+            )
+        elif sentence is not None and sentence_id == self._playing_id:
+            return self._say_until(sentence, len(sentence.text))
+        return text
+
+    def end(self) -> None:
+        self._playing = None
+
+    def _say_until(self, sentence: _Sentence, end: int) -> str:
+        words, sentence.said = sentence.text[sentence.said : end], max(sentence.said, end)
+        return words
