@@ -3,6 +3,7 @@ import re
 from contextlib import suppress
 
 import pytest
+import structlog
 
 from broker import open_store
 from stayline_cli.local.redis import own_redis
@@ -19,6 +20,9 @@ UNEXPECTED = '"crashed"|runtime failed|session failed|background task failed'
 def warmed_up():
     """Import and freeze now, so that neither imports nor the GC stall servers in this process."""
     validators()
+    # If `rich` is installed, structlog would take about a second to print each traceback.
+    plain = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+    structlog.configure(processors=[*structlog.get_config()["processors"][:-1], plain])
     gc.freeze()
 
 

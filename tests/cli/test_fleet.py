@@ -22,7 +22,7 @@ async def test_sleep_wake_and_drain_during_a_call(stack):
         output = await order("workers", "sleep", first.name)
         assert output == "worker-1: moved 1 session(s); freed 0 bytes\n"
         assert await admin(first, "/readyz") == (503, "asleep")
-        same = {"model": "parrot", "version": __version__}
+        same = {"model": "parrot", "version": __version__, "adapter_version": None, "weight": None}
         assert await listing(stack.redis, "workers") == [
             {"name": first.name, "state": "asleep", "slots": 8, "used": 0, **same},
             {"name": second.name, "state": "serving", "slots": 3, "used": 1, **same},

@@ -122,6 +122,9 @@ async def test_a_usage_record_counts_audio_once_across_a_takeover(site, store):
             "duration_seconds": f"{(lease.ended_at - lease.opened_at) / 1000:.3f}",
             "input_audio_seconds": "2.500",
             "output_audio_seconds": "2.500",
+            "input_tokens": "0",
+            "output_tokens": "0",
+            "metadata": "{}",
         }
     ]
 

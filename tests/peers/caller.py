@@ -22,7 +22,7 @@ NO_TELEMETRY = {
     "no_proxy": "*",
 }
 # A developer's own settings could send a client to another service.
-_UNSET_PREFIXES = ("OPENAI_", "AZURE_", "LIVEKIT_", "OTEL_", "PIPECAT_", "PYTHONPATH", "NODE_")
+UNSET_PREFIXES = ("OPENAI_", "AZURE_", "LIVEKIT_", "OTEL_", "PIPECAT_", "PYTHONPATH", "NODE_")
 _SPEECH_SECONDS = 1.5
 
 
@@ -82,7 +82,7 @@ async def calling(phone, app, gateway, key, folder):
     samples = soxr.resample(samples[: round(_SPEECH_SECONDS * rate)], rate, FORMAT.sample_rate)
     speech.write_bytes(as_pcm16(samples))
     played.touch()
-    unset = [f"-u{name}" for name in os.environ if name.startswith(_UNSET_PREFIXES)]
+    unset = [f"-u{name}" for name in os.environ if name.startswith(UNSET_PREFIXES)]
     variables = [f"{name}={value}" for name, value in NO_TELEMETRY.items()]
     arguments = [f"with_{app}", gateway.url.split("/")[2], key, speech, played]
     child = await Child.start(app, ["env", *unset, *variables, *phone, *arguments])

@@ -1,3 +1,4 @@
+import fcntl
 import hashlib
 import shutil
 import subprocess
@@ -6,6 +7,8 @@ import venv
 from pathlib import Path
 
 import pytest
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -17,14 +20,19 @@ def python_with(cache):
 
     def python(name):
         requirements = Path(__file__).with_name(f"{name}.txt")
-        key = hashlib.sha256(sys.version.encode() + requirements.read_bytes()).hexdigest()[:16]
+        inputs = sys.version + requirements.read_text() + (ROOT / "pyproject.toml").read_text()
+        key = hashlib.sha256(inputs.encode()).hexdigest()[:16]
         folder = cache.mkdir(f"peer-{name}-{key}")
         interpreter, complete = folder / "bin" / "python", folder / "complete"
-        if not (complete.exists() and interpreter.exists()):
+        # Two test processes may need the same virtualenv.
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if complete.exists() and interpreter.exists():
+                return str(interpreter)
             venv.create(folder, clear=True, symlinks=True)
-            # Skip compiling, because most of the installed code is never imported.
-            pip = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-compile"]
-            subprocess.run([*pip, "--quiet", "--requirement", requirements], check=True)
+            # uv takes seconds for these, where pip takes most of a minute.
+            pip = [sys.executable, "-m", "uv", "pip", "install", "--python", interpreter]
+            subprocess.run([*pip, "--quiet", "--requirement", requirements], check=True, cwd=ROOT)
             complete.touch()
         return str(interpreter)
 

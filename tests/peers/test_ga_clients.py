@@ -130,7 +130,6 @@ async def test_a_call_with_an_untrusted_secret(client, phone, stack, site, tmp_p
         await caller.hears("endless", 3)
         caller.speak()
         await caller.hears_cut_off("endless", "long")
-        await caller.hang_up()
 
 
 async def interrupt_twice_and_call_a_tool(client, caller, worker):

@@ -41,7 +41,7 @@ def _is_test(path, body):
         return not body["file"][0].any()
     if path == "speech":
         return body["input"] == "Hello."
-    return body["messages"][0]["content"].startswith("Be brief.")
+    return path == "completions" and body["messages"][0]["content"].startswith("Be brief.")
 
 
 class OpenAiServer:

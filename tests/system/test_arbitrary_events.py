@@ -181,4 +181,6 @@ async def test_arbitrary_events_and_chunks_leave_a_neighbouring_call_exact(stack
         problems = {
             line["event"] for line in map(json.loads, node.process.lines) if line["level"] != "info"
         }
+        # Tests download no end-of-turn model.
+        problems.discard("semantic_vad has no model, so a fixed silence ends turns")
         assert problems <= {"settings ignored", *(["adapter failed"] if is_erratic else [])}

@@ -46,7 +46,14 @@ async def test_the_countdown_example_answers_and_passes_check_adapter(stack):
 
 @pytest.mark.parametrize(
     ("page", "example"),
-    [("adapters", "shout"), ("engine", "countdown"), ("agent", "booking"), ("backends", "backend")],
+    [
+        ("adapters", "shout"),
+        ("engine", "countdown"),
+        ("agent", "booking"),
+        ("backends", "backend"),
+        ("pipecat", "pipecat_bot"),
+        ("livekit", "livekit_agent"),
+    ],
 )
 def test_the_docs_quote_an_example_word_for_word(page, example):
     (quoted, *_) = re.findall(

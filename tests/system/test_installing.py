@@ -26,7 +26,7 @@ async def test_the_demo_runs_from_a_fresh_install(tmp_path, source):
         (package,) = tmp_path.glob("*.whl")
     programs = tmp_path / "venv" / "bin"
     await run_ok(sys.executable, "-m", "venv", programs.parent)
-    await run_ok(programs / "pip", "install", "--quiet", package, cwd=tmp_path)
+    await run_ok(programs / "pip", "install", "--quiet", "--no-compile", package, cwd=tmp_path)
     assert "The call survived" in await run_ok(programs / "stayline", "demo", cwd=tmp_path)
     assert (tmp_path / "stayline-demo.wav").exists()
     without_extra = await run(programs / "stayline", "check-adapter", "voice", cwd=tmp_path)

@@ -95,11 +95,14 @@ async def test_the_same_number_is_three_turns_with_server_vad(call):
     assert len(await turn_ends(wire, said(NUMBER, 0.7)[0].audio)) == 3
 
 
-async def test_a_finished_question_ends_sooner_than_with_a_fixed_silence(call):
+async def test_most_finished_sentences_end_sooner_than_with_a_fixed_silence(call):
     _, wire = await call()
-    labelled, (phrase,) = said("What time do you close?")
-    (end,) = await turn_ends(wire, labelled.audio)
-    assert 0 < end - phrase.end < 0.4
+    waits, elapsed = [], 0
+    for labelled, (phrase,) in map(said, TUNING.whole):
+        waits.append((await turn_ends(wire, labelled.audio))[-1] - elapsed - phrase.end)
+        elapsed += labelled.audio.seconds
+    assert min(waits) > 0
+    assert np.median(waits) < 0.4
 
 
 @pytest.mark.parametrize(
