@@ -31,14 +31,18 @@ def released_source() -> Path:
 
 def pipecat_python() -> Path:
     """Return the interpreter of a virtualenv with Pipecat, whose dependencies differ from ours."""
-    requirements = ROOT / "bench" / "baselines" / "pipecat.txt"
+    return python_with(ROOT / "bench" / "baselines" / "pipecat.txt")
+
+
+def python_with(requirements: Path) -> Path:
+    """Return the interpreter of a virtualenv that has these requirements."""
     key = hashlib.sha256(sys.version.encode() + requirements.read_bytes()).hexdigest()[:16]
-    folder = _CACHE / f"pipecat-{key}"
+    folder = _CACHE / f"{requirements.stem}-{key}"
     python, complete = folder / "bin" / "python", folder / "complete"
     if not (complete.exists() and python.exists()):
         venv.create(folder, clear=True, symlinks=True)
         pip = (sys.executable, "-m", "pip", "--python", python, "install", "--no-compile")
-        _run("install Pipecat", *pip, "--quiet", "--requirement", requirements)
+        _run(f"install {requirements.name}", *pip, "--quiet", "--requirement", requirements)
         complete.touch()
     return python
 

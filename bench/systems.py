@@ -34,22 +34,22 @@ class System(NamedTuple):
 
     def cpu_seconds(self) -> dict[str, float]:
         """Return the CPU time of each process, including its threads. "callers" is this process."""
-        used = {name: _cpu_seconds(child.pid) for name, child in self.processes.items()}
+        used = {name: cpu_seconds(child.pid) for name, child in self.processes.items()}
         return used | {"callers": time.process_time()}
 
     async def memory(self) -> dict[str, int]:
         """Return each process's resident bytes. For Redis, what counts against `maxmemory`."""
-        used = {name: _resident_bytes(child.pid) for name, child in self.processes.items()}
+        used = {name: resident_bytes(child.pid) for name, child in self.processes.items()}
         async with Redis.from_url(self.redis) as redis:
             return used | {"redis": (await redis.info("memory"))["used_memory"]}
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
-def _resident_bytes(pid: int) -> int:
+def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/status").read_text().partition("VmRSS:")[2].split()[0]) * 1024
 
 

@@ -1,0 +1,1 @@
+"""Measures the example Pipecat bot and LiveKit agent: calls per worker, and silence in a move."""
