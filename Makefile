@@ -1,6 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest
+INSTALL ?= $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 
 # The tests start hundreds of processes, which should not each compile the source.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,8 +22,9 @@ test: lint redis
 
 # One of these tests can fill a core. Without OMP_NUM_THREADS, one model would use every core.
 DOWNLOADS ?= download
-test-all: test .venv/dev-voice
+test-all: test
 	$(PYTEST) -n 2 --dist worksteal -m slow
+	@$(MAKE) --no-print-directory .venv/dev-voice
 	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile -m '$(DOWNLOADS)'
 
 lint: .venv/dev
@@ -45,26 +47,27 @@ $(NODE_PEERS)/node_modules/.package-lock.json: $(NODE_PEERS)/package-lock.json
 chaos: .venv/dev redis
 	$(BIN)/python -m tests.chaos
 
-# Runs every benchmark, which takes about an hour and a half.
+# Runs every benchmark, which takes about two hours.
 bench: .venv/dev-voice redis
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	@$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m bench
 	$(BIN)/python -m bench.silence
 	$(BIN)/python -m bench.false_deaths
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.voice
 	$(BIN)/python -m bench.turns
+	$(BIN)/python -m bench.bots
 
 .venv/dev: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Stayline needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'
 	@echo "Installing Stayline into .venv"
 	@$(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@$(INSTALL) --editable '.[dev]'
 	@touch $@
 
 .venv/dev-voice: .venv/dev
 	@echo "Installing PyTorch, transformers and Piper into .venv"
-	@$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev,dev-voice]'
+	@$(INSTALL) --editable '.[dev,dev-voice]'
 	@touch $@
 
 redis:
