@@ -1,5 +1,6 @@
 """Stayline's public API: the client, the adapter interface, events and errors."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stayline import events
@@ -51,15 +52,16 @@ from stayline._errors import (
 
 if TYPE_CHECKING:
     from stayline._client import Call, connect
+    from stayline._sidecar import Sidecar, sidecar
 else:
 
     def __getattr__(name: str) -> object:
-        """Import the client on first use, because aiohttp is slow to import."""
-        if name not in ("Call", "connect"):
-            raise AttributeError(f"module 'stayline' has no attribute {name!r}")
-        from stayline import _client
-
-        return getattr(_client, name)
+        """Import the client and the sidecar on first use, because aiohttp is slow to import."""
+        if name in ("Call", "connect"):
+            return getattr(import_module("stayline._client"), name)
+        if name in ("Sidecar", "sidecar"):
+            return getattr(import_module("stayline._sidecar"), name)
+        raise AttributeError(f"module 'stayline' has no attribute {name!r}")
 
 
 __version__ = "0.2.0"
@@ -98,6 +100,7 @@ __all__ = [
     "SessionContext",
     "SessionEnded",
     "Settings",
+    "Sidecar",
     "SnapshotContext",
     "StaylineError",
     "Text",
@@ -110,5 +113,6 @@ __all__ = [
     "Usage",
     "connect",
     "events",
+    "sidecar",
     "tool",
 ]

@@ -44,7 +44,8 @@ class Connection:
         self._stored = asyncio.Event()
         self._sendable = asyncio.Event()
 
-    async def send(self, event: events.ClientEvent) -> None:
+    async def send(self, event: events.ClientEvent | bytes) -> None:
+        """Queue an event, or a JSON object that has at least one field."""
         while self._input.full and self.end_cause is None:
             await _wait_for(self._stored)
         self._check_open()
@@ -120,18 +121,24 @@ class Connection:
         writing = asyncio.create_task(self._write(socket))
         try:
             with suppress(MissedEvent, msgspec.DecodeError, aiohttp.ClientError, OSError):
-                async for message in socket:
-                    if message.type is aiohttp.WSMsgType.TEXT:
-                        self._unacked_bytes += len(message.data)
-                        self._accept(events.decode_server_event(message.data))
-                    elif message.type is aiohttp.WSMsgType.BINARY:
-                        self._unacked_bytes += len(message.data)
-                        self._accept(_decode_audio(message.data))
+                while not socket.closed:
+                    self._take(await socket.receive())
                     if self.end_cause is not None:
                         break
         finally:
             writing.cancel()
             await close_socket(socket)
+
+    def _take(self, message: aiohttp.WSMessage) -> None:
+        if message.type is aiohttp.WSMsgType.TEXT:
+            self._unacked_bytes += len(message.data)
+            self._accept(self._decode(message.data))
+        elif message.type is aiohttp.WSMsgType.BINARY:
+            self._unacked_bytes += len(message.data)
+            self._accept(_decode_audio(message.data))
+
+    def _decode(self, text: str) -> events.ServerEvent:
+        return events.decode_server_event(text)
 
     def _accept(self, event: events.ServerEvent) -> None:
         if not self._cursor.admit(event.server_event_seq):
@@ -189,7 +196,11 @@ class Connection:
                         frames.append(_encode(events.SessionHeartbeat()))
                 for frame in frames:
                     await socket.send_frame(*self._with_type(frame))
+                await self._after_writing(socket)
                 await self._sendable.wait()
+
+    async def _after_writing(self, socket: aiohttp.ClientWebSocketResponse) -> None:
+        """Lets a subclass send frames that have no sequence number."""
 
     def _with_type(self, frame: bytes) -> tuple[bytes, aiohttp.WSMsgType]:
         if frame.startswith(b"{"):

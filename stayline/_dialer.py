@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -23,7 +24,7 @@ _HTTP_ERRORS = {
 }
 
 
-def realtime_url(address: str, model: str | None) -> URL:
+def gateway_url(address: str) -> URL:
     try:
         url = URL(address)
         url = url.with_scheme(_SCHEMES[url.scheme])
@@ -33,7 +34,11 @@ def realtime_url(address: str, model: str | None) -> URL:
         raise StaylineError(
             "invalid_url", "A gateway's URL looks like ws://HOST:PORT or wss://HOST"
         ) from None
-    if url.path == "/":
+    return url
+
+
+def realtime_url(address: str, model: str | None) -> URL:
+    if (url := gateway_url(address)).path == "/":
         url = url.with_path("/v1/realtime", keep_query=True)
     return url.update_query({"duplex": "1"} | ({"model": model} if model else {}))
 
@@ -51,7 +56,7 @@ class Dialer:
         return str(self._urls[self._current].origin())
 
     async def open(
-        self, first: events.SessionUpdate
+        self, first: events.SessionUpdate | None
     ) -> tuple[aiohttp.ClientWebSocketResponse, Greeting]:
         """Try each gateway once. There is no reply timeout: the session may queue for a slot."""
         failures = []
@@ -80,22 +85,15 @@ class Dialer:
             backoff = min(backoff * 2, _MAX_BACKOFF)
 
     async def _dial_next(
-        self, first: events.ClientEvent, reply_timeout: float | None
+        self, first: events.ClientEvent | None, reply_timeout: float | None
     ) -> tuple[aiohttp.ClientWebSocketResponse, Greeting]:
         self._current = (self._current + 1) % len(self._urls)
         socket = None
         try:
             try:
-                async with asyncio.timeout(self._link_timeout):
-                    socket = await self._http.ws_connect(
-                        self._urls[self._current].update_query(binary_audio="1"),
-                        # aiohttp pings after this time, and waits half as long for the pong.
-                        heartbeat=self._link_timeout / 1.5,
-                        max_msg_size=0,
-                    )
+                socket = await self._connect(self._urls[self._current], first)
                 async with asyncio.timeout(reply_timeout):
-                    await socket.send_frame(msgspec.json.encode(first), aiohttp.WSMsgType.TEXT)
-                    return socket, await self._read_greeting(socket)
+                    return socket, await self._greet(socket, first)
             except aiohttp.WSServerHandshakeError as error:
                 if error.status in _HTTP_ERRORS:
                     raise StaylineError(*_HTTP_ERRORS[error.status]) from None
@@ -109,7 +107,24 @@ class Dialer:
                 await close_socket(socket)
             raise
 
-    async def _read_greeting(self, socket: aiohttp.ClientWebSocketResponse) -> Greeting:
+    async def _connect(
+        self, url: URL, first: events.ClientEvent | None
+    ) -> aiohttp.ClientWebSocketResponse:
+        async with asyncio.timeout(self._link_timeout):
+            return await self._upgrade(url.update_query(binary_audio="1"))
+
+    async def _upgrade(self, url: URL, **options: Any) -> aiohttp.ClientWebSocketResponse:
+        # aiohttp pings after `heartbeat`, and waits half as long for the pong.
+        heartbeat = self._link_timeout / 1.5
+        socket: aiohttp.ClientWebSocketResponse = await self._http.ws_connect(
+            url, heartbeat=heartbeat, max_msg_size=0, **options
+        )
+        return socket
+
+    async def _greet(
+        self, socket: aiohttp.ClientWebSocketResponse, first: events.ClientEvent | None
+    ) -> Greeting:
+        await socket.send_frame(msgspec.json.encode(first), aiohttp.WSMsgType.TEXT)
         async for message in socket:
             if message.type is not aiohttp.WSMsgType.TEXT:
                 continue
@@ -129,9 +144,9 @@ class Dialer:
 
 
 async def close_socket(socket: aiohttp.ClientWebSocketResponse) -> None:
-    """Close a socket without waiting for a peer that may be gone."""
+    """Close a socket without waiting for a peer that may be gone, and without hanging up."""
     try:
         async with asyncio.timeout(0):
-            await socket.close(code=aiohttp.WSCloseCode.GOING_AWAY)
+            await socket.close(code=aiohttp.WSCloseCode.SERVICE_RESTART)
     except TimeoutError:
         pass

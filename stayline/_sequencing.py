@@ -47,13 +47,13 @@ class UnackedInput:
         """
         self._max_size = min(2 * (max_event_size or MAX_EVENT_BYTES) - 1, MAX_EVENT_BYTES)
 
-    def add(self, event: ClientEvent) -> None:
-        event = msgspec.structs.replace(event, client_event_seq=self.head + 1)
-        frame = (
-            msgspec.msgpack.encode(event)
-            if self._is_short_audio(event)
-            else msgspec.json.encode(event)
-        )
+    def add(self, event: ClientEvent | bytes) -> None:
+        if isinstance(event, bytes):
+            frame = b'{"client_event_seq":%d,%b' % (self.head + 1, event.lstrip()[1:])
+        else:
+            event = msgspec.structs.replace(event, client_event_seq=self.head + 1)
+            encode = msgspec.msgpack.encode if self._is_short_audio(event) else msgspec.json.encode
+            frame = encode(event)
         if len(frame) > self._max_size:
             message = f"The event is {len(frame)} bytes; the gateway reads at most {self._max_size}"
             raise StaylineError("event_too_large", message)
@@ -64,6 +64,10 @@ class UnackedInput:
         audio = event.audio if isinstance(event, InputAppend) else None
         # Stay well below the limit, because a later gateway may need this frame as JSON.
         return isinstance(audio, bytes) and len(audio) <= min(_MAX_BINARY_AUDIO, self._max_size / 4)
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._sent < self.head
 
     def take_unsent(self) -> list[bytes]:
         """Return the frames to send. Short appends are MessagePack, and the others are JSON."""
@@ -91,7 +95,8 @@ class MissedEvent(Exception):
 class EventCursor:
     """Accepts numbered events in order. It drops duplicates and raises `MissedEvent` at a gap."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, allows_gaps: bool = False) -> None:
+        self._allows_gaps = allows_gaps
         self.received = 0
         self.consumed = 0
 
@@ -100,7 +105,7 @@ class EventCursor:
             return True
         if number <= self.received:
             return False
-        if number > self.received + 1:
+        if number > self.received + 1 and not self._allows_gaps:
             raise MissedEvent(f"expected event {self.received + 1}, got {number}")
         self.received = number
         return True

@@ -16,6 +16,7 @@ _MODULES = {
     "talk": "talk",
     "gateway": "gateway",
     "worker": "worker",
+    "sidecar": "sidecar",
     "sessions": "sessions",
     "workers": "fleet",
     "gateways": "fleet",
