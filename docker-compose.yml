@@ -16,7 +16,7 @@ x-stayline: &stayline
   # Use an init process, because process 1 ignores signals that it has no handler for.
   init: true
   restart: unless-stopped
-  # Allow time for --drain-timeout and for the exit after it.
+  # Allow time for a worker's --drain-timeout, and for the exit after it.
   stop_grace_period: 35s
 
 x-redis: &redis
@@ -57,6 +57,8 @@ services:
       - --no-auth
       - --public-url=ws://127.0.0.1:8080
       - --default-model=${DEFAULT_MODEL:-${ADAPTER:-parrot}}
+    # A gateway serves callers that cannot resume until they hang up, for up to an hour.
+    stop_grace_period: 3610s
   gateway-2: *gateway
 
   worker:

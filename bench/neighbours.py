@@ -14,7 +14,7 @@ import aiohttp
 import click
 import numpy as np
 
-from stayline import connect, events
+from stayline import Call, connect, events
 from stayline_cli.load.caller import FRAME_BYTES, FRAME_SECONDS
 from stayline_cli.local.stack import local_stack
 from stayline_cli.running import asynchronous
@@ -84,6 +84,18 @@ async def _flood(url: str, frames: list[str]) -> None:
             await asyncio.sleep(0)
 
 
+async def time_round_trips(call: Call, seconds: float) -> list[float]:
+    """Send one frame at a time to `echo`, and return each round trip in ms."""
+    times, end = [], time.monotonic() + seconds
+    while (sent := time.monotonic()) < end:
+        await call.append_audio(bytes(FRAME_BYTES))
+        while not isinstance(await anext(call), events.AudioDelta):
+            pass
+        times.append((time.monotonic() - sent) * 1000)
+        await asyncio.sleep(FRAME_SECONDS)
+    return times
+
+
 async def round_trips(name: str, seconds: float) -> list[float]:
     async with local_stack() as stack:
         gateway, _ = await asyncio.gather(stack.gateway(), stack.worker("echo"))
@@ -92,13 +104,7 @@ async def round_trips(name: str, seconds: float) -> list[float]:
         )
         async with connect(gateway.url, model="echo") as call:
             flooder.start()
-            times, end = [], time.monotonic() + seconds
-            while (sent := time.monotonic()) < end:
-                await call.append_audio(bytes(FRAME_BYTES))
-                while not isinstance(await anext(call), events.AudioDelta):
-                    pass
-                times.append((time.monotonic() - sent) * 1000)
-                await asyncio.sleep(FRAME_SECONDS)
+            times = await time_round_trips(call, seconds)
         flooder.kill()
         return times
 

@@ -6,6 +6,11 @@ from broker.monitoring.metrics import from_zero
 from broker.monitoring.quick_metrics import QuickCounter
 
 SOCKETS = Gauge("stayline_gateway_sockets", "Sockets attached to a session")
+MEDIA_CALLS = Gauge(
+    "stayline_gateway_media_calls", "Calls whose audio the gateway plays", ["transport"]
+)
+for _transport in ("twilio", "telnyx", "plivo", "webrtc"):
+    MEDIA_CALLS.labels(_transport)
 OPENS = from_zero(
     Counter("stayline_gateway_opens_total", "Requests for a new session", ["outcome"]),
     *("ok", "resource_exhausted", "redis_unavailable"),

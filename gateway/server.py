@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
+import structlog
 from aiohttp import WSCloseCode, web
 from aiohttp.typedefs import Handler
-from anyio.abc import TaskGroup
+from anyio.abc import TaskGroup, TaskStatus
 
 from broker import Broker
 from broker.concurrency.background_tasks import keep_running
@@ -15,23 +17,31 @@ from broker.monitoring.metrics import BACKLOG
 from broker.schema.member import State
 from gateway.auth.access import Access, Caller, offered_protocols
 from gateway.auth.keys import Keys
+from gateway.http import cors
 from gateway.http.errors import json_errors
 from gateway.http.pre_auth_limit import PreAuthLimit
 from gateway.http.rest import Rest
+from gateway.phone.answering import MAX_PHONE_MESSAGE, PhoneCalls
+from gateway.phone.connection import PhoneConnection
+from gateway.phone.providers import PROVIDERS
+from gateway.session.drain import Drain, Served
+from gateway.session.handshake import Admission, Handshake, resume_from_query
 from gateway.settings import GatewaySettings
 from gateway.sideband.calls import Calls
 from gateway.sideband.connection import MAX_BACKEND_EVENT, BackendConnection
 from gateway.webhooks import WebhookSender
 from gateway.websocket.connection import Connection
-from gateway.websocket.drain import Drain, Served
-from gateway.websocket.handshake import Admission, Handshake, Refused, resume_from_query
+from gateway.websocket.first_message import Refused, from_first_message
 from gateway.websocket.socket import Socket
 from stayline import StaylineError
+
+_log = structlog.get_logger()
 
 _YES = frozenset({"1", "true", "yes", "on"})
 _NO = frozenset({"0", "false", "no", "off"})
 
 _Route = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
+_OverSocket = Connection | BackendConnection | PhoneConnection
 
 
 class Gateway:
@@ -55,8 +65,14 @@ class Gateway:
                 web.post(
                     "/v1/realtime/calls/{id:[^/]+}/hangup", self._authenticated(calls.hang_up)
                 ),
+                web.post(cors.CALLS_PATH, self._authenticated(self._offer)),
+                web.options(cors.CALLS_PATH, cors.preflight),
+                web.get(
+                    f"/v1/phone/{{provider:{'|'.join(PROVIDERS)}}}", self._phone, allow_head=False
+                ),
             ]
         )
+        self.app.on_response_prepare.append(cors.allow_origins)
         self._broker = broker
         self._settings = settings
         self._tasks = tasks
@@ -74,6 +90,9 @@ class Gateway:
             sender = WebhookSender(broker.store, settings.webhook)
             self._on_start_or_end = sender.look_soon
             tasks.start_soon(keep_running, sender.run)
+        self._phone_calls = PhoneCalls(
+            broker, self._access, settings, self.pre_auth_limit, self._on_start_or_end
+        )
 
     @property
     def state(self) -> State:
@@ -105,15 +124,29 @@ class Gateway:
         if "call_id" in request.query:
             limit = min(limit, MAX_BACKEND_EVENT)
         socket = Socket(request, offered_protocols(request), limit)
+        return await self._serve(request, socket, partial(self._connect, request, socket, caller))
+
+    async def _phone(self, request: web.Request) -> web.StreamResponse:
+        socket = Socket(request, [], MAX_PHONE_MESSAGE)
+        return await self._serve(
+            request, socket, partial(self._phone_calls.answer, request, socket)
+        )
+
+    async def _serve(
+        self,
+        request: web.Request,
+        socket: Socket,
+        connect: Callable[[], Awaitable[_OverSocket | None]],
+    ) -> web.StreamResponse:
         transport = request.transport
         if not socket.can_prepare(request):
-            raise StaylineError("not_a_websocket", "/v1/realtime is a WebSocket endpoint")
+            raise StaylineError("not_a_websocket", f"{request.path} is a WebSocket endpoint")
         if self._drain.begun:
             raise _draining_error()
         try:
             with anyio.CancelScope() as scope, suppress(ConnectionError):
                 self._sockets[scope] = None
-                if (connection := await self._connect(request, socket, caller)) is not None:
+                if (connection := await connect()) is not None:
                     self._sockets[scope] = connection
                     await connection.run(request)
         finally:
@@ -127,7 +160,9 @@ class Gateway:
             raise _draining_error()
         return socket
 
-    async def _connect(self, request: web.Request, socket: Socket, caller: Caller) -> Served | None:
+    async def _connect(
+        self, request: web.Request, socket: Socket, caller: Caller
+    ) -> _OverSocket | None:
         if "call_id" in request.query:
             _check_ga_request(request)
             audio = request.query.get("audio") in _YES
@@ -141,10 +176,7 @@ class Gateway:
         self, request: web.Request, socket: Socket, caller: Caller
     ) -> Admission | None:
         """Open or resume a session. Returns `None` if a duplex client left or was refused."""
-        query = request.query
-        # A browser cannot set a WebSocket's headers.
-        traceparent = request.headers.get("traceparent") or query.get("traceparent")
-        handshake = Handshake(self._broker, self._access, self._settings, caller, traceparent)
+        query, handshake = request.query, self._handshake(request, caller)
         if (resume := resume_from_query(query)) is not None:
             return await handshake.resume(resume)
         if query.get("duplex") not in _YES and query.get("autostart") not in _NO:
@@ -154,10 +186,59 @@ class Gateway:
             return await handshake.open(query.get("model"), "ga", transcribes_only=transcribes)
         await socket.prepare(request)
         try:
-            return await handshake.from_first_message(socket, query.get("model"))
+            return await from_first_message(
+                handshake, socket, query.get("model"), self._settings.handshake_timeout
+            )
         except Refused as refused:
             await socket.close_gracefully(WSCloseCode.POLICY_VIOLATION, refused.code, refused.event)
             return None
+
+    def _handshake(self, request: web.Request, caller: Caller) -> Handshake:
+        # A browser cannot set a WebSocket's headers.
+        traceparent = request.headers.get("traceparent") or request.query.get("traceparent")
+        return Handshake(self._broker, self._access, self._settings, caller, traceparent)
+
+    async def _offer(self, request: web.Request, caller: Caller) -> web.StreamResponse:
+        if self._settings.webrtc is None:
+            message = "This gateway takes no WebRTC calls: start it with --webrtc-host"
+            raise StaylineError("webrtc_disabled", message)
+        if self._drain.begun:
+            raise _draining_error()
+        answer: web.Response = await self._tasks.start(self._serve_webrtc, request, caller)
+        return answer
+
+    async def _serve_webrtc(
+        self, request: web.Request, caller: Caller, task_status: TaskStatus[web.Response]
+    ) -> None:
+        """Serve a WebRTC call, which outlives the request that has its offer."""
+        from gateway.webrtc.answering import answering
+
+        has_answered = False
+
+        def send_answer(session_id: str, sdp: str) -> None:
+            nonlocal has_answered
+            has_answered, headers = True, {"Location": f"{cors.CALLS_PATH}/{session_id}"}
+            task_status.started(
+                web.Response(status=201, text=sdp, content_type="application/sdp", headers=headers)
+            )
+
+        handshake = self._handshake(request, caller)
+        try:
+            with anyio.CancelScope() as scope, suppress(ConnectionError):
+                self._sockets[scope] = None
+                async with answering(
+                    request, caller, handshake, self._settings, self._on_start_or_end
+                ) as connection:
+                    self._sockets[scope] = connection
+                    await connection.run(request, send_answer)
+        except Exception:
+            if not has_answered:
+                raise
+            _log.exception("socket failed")
+        finally:
+            del self._sockets[scope]
+        if not has_answered:
+            raise _draining_error()
 
 
 def _check_ga_request(request: web.Request) -> None:

@@ -27,11 +27,21 @@ class WebhookTarget:
             )
 
 
+class WebRtcAddress(Struct, frozen=True):
+    """Where callers send their WebRTC traffic. Each call has a UDP port of its own."""
+
+    host: str
+    """The IP address that callers are given."""
+    bound_host: str
+    ports: range = range(1)
+    """Port 0 is any free port."""
+
+
 class GatewaySettings(Struct, frozen=True, kw_only=True):
     timeouts: Timeouts = Timeouts()
     default_model: str | None = None
     queue_limit: int = 1024
-    drain_timeout: float = 25
+    drain_timeout: float = 3600
     ping_interval: float = 5
     backpressure_timeout: float = 30
     handshake_timeout: float = 10
@@ -40,6 +50,7 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     max_event_rate: int = 1000
     webhook: WebhookTarget | None = None
     """If this is set, `timeouts.transcript_ttl` must be too."""
+    webrtc: WebRtcAddress | None = None
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] | None = ()
     """Host names to accept besides loopback, if there are no keys. `None` accepts any host."""

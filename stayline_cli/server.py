@@ -56,7 +56,7 @@ def _default_name() -> str:
     return re.sub(r"[^\w.-]", "-", f"{socket.gethostname()[:100]}-{os.getpid()}")
 
 
-def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
+def server_flags(*, admin_port: int, drain_timeout: float = 25) -> Callable[[_F], _F]:
     return together(
         redis_flags,
         flag("--name", default=_default_name, show_default="HOST-PID", help="The process's name."),
@@ -71,7 +71,7 @@ def server_flags(*, admin_port: int) -> Callable[[_F], _F]:
         flag(
             "--drain-timeout",
             type=Seconds(least=0),
-            default=25,
+            default=drain_timeout,
             help="How long a draining process keeps serving calls that cannot move.",
         ),
         flag(

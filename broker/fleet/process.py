@@ -205,11 +205,28 @@ class Broker:
         *,
         tenant: str = "default",
         generation: int | None = None,
+        from_acked: bool = False,
     ) -> Attachment:
         """Attach to a session, to read the events after `cursor`. The session needs no worker.
 
-        A session that has just ended can be resumed too, but only to replay its events.
+        A session that has just ended can be resumed too, but only to replay its events. With
+        `from_acked`, the attachment reads all unacknowledged events, wherever `cursor` is.
         """
+        return await self._resume(session_id, token, cursor, tenant, generation, from_acked)
+
+    async def resume_without_token(self, session_id: str, tenant: str) -> Attachment:
+        """Like `resume` with `from_acked`, for a caller that is known to own the session."""
+        return await self._resume(session_id, None, 0, tenant, None, from_acked=True)
+
+    async def _resume(
+        self,
+        session_id: str,
+        token: str | None,
+        cursor: int,
+        tenant: str,
+        generation: int | None,
+        from_acked: bool,
+    ) -> Attachment:
         if (shard_of(session_id) or 0) >= len(self.store.shards):
             await self.store.sync_layout()
         current = await self.store.whereabouts(session_id)
@@ -222,7 +239,9 @@ class Broker:
                 gateway=self.process,
                 owner=acquisition.owner,
                 generation=current.generation if generation is None else generation,
-                token=digest(token),
+                token=digest(token or ""),
+                without_token=token is None,
+                from_acked=from_acked,
                 new_token=digest(next_token),
                 cursor=cursor,
                 channels=self.store.shard(session_id).presence(""),
@@ -233,7 +252,8 @@ class Broker:
                 if error.code != "fenced":
                     raise
                 raise _resume_conflict(generation) from None
-            token = next_token if lease.gateway_owner == acquisition.owner else token
+            token = next_token if lease.gateway_owner == acquisition.owner else token or ""
+            cursor = lease.events_acked if from_acked else cursor
             return self._attach(lease, cursor, token, acquisition)
 
     def _attach(

@@ -131,6 +131,9 @@ class ShardKeys:
     def secret(self, digest: str) -> str:
         return f"{self._base}:secret:{digest}"
 
+    def phone_call(self, digest: str) -> str:
+        return f"{self._base}:phone:{digest}"
+
     def presence(self, process_id: str) -> str:
         """The name of a pub/sub channel, not of a key."""
         return f"{self._base}:presence:{process_id}"

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import secrets
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -20,6 +20,13 @@ class Fence(Struct, frozen=True):
     counter: Counter
     number: int
     owner: str
+
+
+class Played(NamedTuple):
+    """The first audio that a caller has not heard: an event's number, and a byte in its audio."""
+
+    event: int
+    offset: int
 
 
 class Route(Struct, frozen=True, omit_defaults=True):
@@ -117,6 +124,8 @@ class Lease(Struct, frozen=True, kw_only=True):
     events_head: int
     events_acked: int
     events_bytes: int
+    played_event: int = 0
+    played_bytes: int = 0
     command_writers: str = ""
     event_writers: str = ""
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from broker.schema.lease import Activity, Fence, Lease, LogName
+from broker.schema.lease import Activity, Fence, Lease, LogName, Played
 
 
 class Message(Struct, kw_only=True, omit_defaults=True):
@@ -144,6 +144,10 @@ class Resume(ControlCall, kw_only=True):
     new_token: str
     cursor: int
     channels: str
+    without_token: bool = False
+    """Whether the gateway has checked in another way that the session is the caller's."""
+    from_acked: bool = False
+    """Whether the gateway reads all unacknowledged events, wherever `cursor` is."""
 
 
 class Touch(ControlCall, kw_only=True):
@@ -156,6 +160,8 @@ class Acknowledge(ControlCall, kw_only=True):
     cursor: int
     by_client: bool | None = None
     """The client itself has sent an ack, which shows that it can resume."""
+    played: Played | None = None
+    confirmed: int | None = None
 
 
 class LetGo(ControlCall, kw_only=True):

@@ -7,12 +7,14 @@ from contextlib import suppress
 from broker.logs.command_writer import CommandWriter
 from broker.schema import messages
 from broker.schema.entries import as_json
-from broker.schema.lease import Activity, Lease
+from broker.schema.lease import Activity, Lease, Played
 from broker.sessions.lease_holder import LeaseHolder, Loss, ShardServices
 from stayline import StaylineError
 
 # A client may acknowledge every event. Redis is told at most this often.
 _ACK_INTERVAL = 0.5
+# After a crash, the caller hears again what was played since the position was last stored.
+_PLAYBACK_INTERVAL = 0.2
 
 
 class Attachment(LeaseHolder):
@@ -24,8 +26,12 @@ class Attachment(LeaseHolder):
         )
         super().__init__(services, lease, writer, cursor)
         self.resume_token = token
+        self.events_confirmed = 0
+        """If the gateway plays the audio: the last other event that counts as received."""
         self._received = self._acknowledged = lease.events_acked
         self._acknowledging = self._client_acks = False
+        self._played: Played | None = None
+        self._played_stored: Played | None = None
 
     def listen(
         self, deliver: Callable[[int, list[str]], None], on_loss: Callable[[Loss], None]
@@ -96,6 +102,17 @@ class Attachment(LeaseHolder):
             self._received = number
             self._store_acks_soon()
 
+    def acknowledge_playback(self, played: Played) -> None:
+        """Record how much audio the caller has heard, so that the next gateway goes on there."""
+        if played != self._played:
+            self._played = played
+            self._store_acks_soon()
+
+    async def store_playback(self) -> None:
+        """Store the playback position now, if it has changed."""
+        if self._played != self._played_stored:
+            await self._store_ack()
+
     async def _store_first_ack(self) -> None:
         """Tell Redis at once that this client can resume, so that no new call takes its slot."""
         call = messages.Acknowledge(
@@ -110,19 +127,24 @@ class Attachment(LeaseHolder):
             self._spawn(self._store_acks)
 
     async def _store_acks(self) -> None:
-        while self._acknowledged < self._received and self.loss is None:
-            await asyncio.sleep(_ACK_INTERVAL)
-            call = messages.Acknowledge(
-                session=self.session_id, fence=self.fence, cursor=self._received
-            )
-            call.by_client = self._client_acks or None
+        while self.loss is None and (
+            self._acknowledged < self._received or self._played != self._played_stored
+        ):
+            await asyncio.sleep(_ACK_INTERVAL if self._played is None else _PLAYBACK_INTERVAL)
             with suppress(StaylineError):
-                # If Redis has lost these events, try again after the worker has resent them.
-                if (await self._services.store.attempt(call)).outcome != "cursor_ahead":
-                    self._acknowledged = call.cursor
+                await self._store_ack()
         self._acknowledging = False
+
+    async def _store_ack(self) -> None:
+        call = messages.Acknowledge(
+            session=self.session_id, fence=self.fence, cursor=self._received, played=self._played
+        )
+        call.by_client, call.confirmed = self._client_acks or None, self.events_confirmed or None
+        # If Redis has lost these events, try again after the worker has resent them.
+        if (await self._services.store.attempt(call)).outcome != "cursor_ahead":
+            self._acknowledged, self._played_stored = call.cursor, call.played
 
     def restate(self) -> None:
         super().restate()
-        self._acknowledged = 0
+        self._acknowledged, self._played_stored = 0, None
         self._store_acks_soon()

@@ -13,8 +13,8 @@ spec:
       labels: {app: stayline-gateway}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9080"}
     spec:
-      # The preStop sleep, plus --drain-timeout, plus 10 s.
-      terminationGracePeriodSeconds: 615
+      # The preStop sleep, plus the default --drain-timeout of an hour, plus 10 s.
+      terminationGracePeriodSeconds: 3615
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -38,8 +38,6 @@ spec:
             - --keys=/etc/stayline/keys.toml
             - --default-model=voice
             - --max-event-size=262144
-            # How long a draining gateway keeps serving clients that cannot resume.
-            - --drain-timeout=600
             - --log-format=json
           env:
             - name: STAYLINE_NAME

@@ -48,22 +48,31 @@ class Access:
         self._keys = keys
 
     async def identify(self, request: web.Request) -> Caller:
-        self._check_browser(request)
-        credential, grant = _credential(request), None
+        self.check_browser(request)
+        return await self.caller_with(credential_of(request))
+
+    async def caller_with(self, credential: str) -> Caller:
+        """Return the caller that an API key or a client secret identifies."""
+        grant = None
         key = key_digest(credential) if credential and credential.isascii() else None
         if key is not None and credential.startswith(SECRET_PREFIX):
             if (stored := await grant_of(self._store, credential)) is None:
                 raise StaylineError("invalid_api_key", "The client secret is wrong or has expired")
             grant = msgspec.json.decode(stored, type=Grant)
             key = grant.key
-        if self._keys is None:
-            return Caller(grant=grant)
-        if (owner := self._keys.owners.get(key or "")) is None:
-            problem = "The API key is wrong or has been revoked" if credential else _NO_KEY
-            raise StaylineError("invalid_api_key", problem)
-        return Caller(*owner, key, grant)
+        if self._keys is not None and not credential:
+            raise StaylineError("invalid_api_key", _NO_KEY)
+        return self.owner_of(key)._replace(grant=grant)
 
-    def _check_browser(self, request: web.Request) -> None:
+    def owner_of(self, key: str | None) -> Caller:
+        """Return the caller whose API key has the digest `key`."""
+        if self._keys is None:
+            return Caller()
+        if (owner := self._keys.owners.get(key or "")) is None:
+            raise StaylineError("invalid_api_key", "The API key is wrong or has been revoked")
+        return Caller(*owner, key)
+
+    def check_browser(self, request: web.Request) -> None:
         """If the gateway has no keys file, refuse unknown origins and host names.
 
         Otherwise any web page could reach a gateway on loopback, directly or by DNS rebinding.
@@ -96,7 +105,7 @@ def offered_protocols(request: web.Request) -> list[str]:
     return [name.strip() for name in offered.split(",") if name.strip()]
 
 
-def _credential(request: web.Request) -> str:
+def credential_of(request: web.Request) -> str:
     scheme, _, value = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     if scheme.lower() == "bearer" and value.strip():
         return value.strip()

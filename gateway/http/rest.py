@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from typing import Annotated, Literal, get_args
+from collections.abc import Awaitable
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -12,9 +13,12 @@ from broker import Store
 from broker.schema.layout import require_newest
 from broker.sessions.client_secrets import mint
 from gateway.auth.access import Access, Caller, Grant
+from gateway.auth.opening import locking
 from stayline import StaylineError
 from stayline.events import ga
 from stayline.events.unknown_fields import unknown_settings
+
+_T = TypeVar("_T")
 
 _MINTS_PER_MINUTE = 1200
 
@@ -50,15 +54,12 @@ class Rest:
     async def client_secret(self, request: web.Request, caller: Caller) -> web.Response:
         if caller.grant is not None:
             raise StaylineError("forbidden", "A client secret cannot create client secrets")
-        body = await self._body(request) or b"{}"
+        body = await read_body(request.read(), self._body_timeout) or b"{}"
         requested = ga.parse(_decoder, body)
         session = requested.session or ga.Session()
         if session.model is not None:
             session.model = await self._access.model_for(caller, session.model)
-        locked = [name for name in get_args(ga.Lockable) if getattr(session, name) is not None]
-        unknown = unknown_settings(body, requested)
-        opening = ga.SessionOpen(session=session.to_duplex(), locked=locked, unknown=unknown)
-        opening.session.check_tools()
+        opening = locking(session, unknown_settings(body, requested))
         if not requested.trusted:
             require_newest(self._store.layout, "An untrusted secret")
             opening.restricted = True
@@ -87,9 +88,10 @@ class Rest:
             headers={"Cache-Control": "no-store"},
         )
 
-    async def _body(self, request: web.Request) -> bytes:
-        try:
-            async with asyncio.timeout(self._body_timeout):
-                return await request.read()
-        except (TimeoutError, ConnectionError, web.RequestPayloadError):
-            raise StaylineError("bad_request", "The request body is incomplete") from None
+
+async def read_body(reading: Awaitable[_T], timeout: float) -> _T:
+    try:
+        async with asyncio.timeout(timeout):
+            return await reading
+    except (TimeoutError, ConnectionError, web.RequestPayloadError):
+        raise StaylineError("bad_request", "The request body is incomplete") from None

@@ -7,7 +7,7 @@ from broker.backends.attachment import BackendAttachment
 from broker.schema.layout import require_newest
 from gateway.auth.access import Caller
 from gateway.metrics import BACKEND_JOINS
-from gateway.websocket.handshake import resume_from_query
+from gateway.session.handshake import resume_from_query
 from stayline import StaylineError
 
 

@@ -13,12 +13,12 @@ from broker import Broker
 from broker.backends.attachment import BackendAttachment
 from broker.concurrency.wakeup import Wakeup
 from gateway.metrics import BACKENDS
+from gateway.session.envelope import Envelope, InputNumbers, Rejected, parse_envelope
+from gateway.session.replies import encode_event, error_event
 from gateway.settings import GatewaySettings
 from gateway.sideband.calls import call_not_found
-from gateway.websocket.connection import HANG_UP_CODES
-from gateway.websocket.envelope import Envelope, InputNumbers, Rejected, parse_envelope
 from gateway.websocket.receipts import Receipts
-from gateway.websocket.socket import Socket, encode_event, error_event, to_frame
+from gateway.websocket.socket import HANG_UP_CODES, Socket, to_frame
 from stayline import StaylineError, events
 
 _log = structlog.get_logger()

@@ -1,41 +1,33 @@
 """Serves one socket that is attached to a session: greeting, pings, and the close."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
 import msgspec
-import structlog
 from aiohttp import WSCloseCode, web
 
 from broker import Loss
-from broker.concurrency.background_tasks import BackgroundTasks
-from broker.concurrency.wakeup import Wakeup
 from broker.schema.entries import Decoded, as_json
-from gateway.metrics import OPENS, SOCKETS
+from gateway.metrics import SOCKETS
+from gateway.session.caller_connection import CallerConnection, open_failed
+from gateway.session.handshake import Admission
+from gateway.session.replies import error_event
 from gateway.settings import GatewaySettings
-from gateway.websocket.handshake import Admission
 from gateway.websocket.inbound import Inbound
 from gateway.websocket.outbox import Outbox
 from gateway.websocket.receipts import Receipts
-from gateway.websocket.socket import Socket, error_event
+from gateway.websocket.socket import HANG_UP_CODES, Socket
 from stayline import StaylineError, events
-
-_log = structlog.get_logger()
 
 _LAST_EVENTS_TIMEOUT = 5.0
 _CLOSE_REPLY_TIMEOUT = 1.0
-_RELEASE_TIMEOUT = 3.0
-_HANG_UP_POLL = 0.25
 # Ping times are rounded to a tick, because a separate wakeup would cost more than the ping.
 _TICKS_PER_PING = 100
-# Close codes that end a GA session: no code, a normal close, and a closed browser tab.
-HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
 
 
-class Connection:
+class Connection(CallerConnection):
     def __init__(
         self,
         socket: Socket,
@@ -43,35 +35,25 @@ class Connection:
         settings: GatewaySettings,
         on_start_or_end: Callable[[str], None],
     ) -> None:
-        self._on_start_or_end = on_start_or_end
+        super().__init__(admission, settings, on_start_or_end)
         self._socket = socket
-        self._admission = admission
-        self._attachment = attachment = admission.attachment
-        self._settings = settings
+        self._first_event = admission.first_event
         self._receipts = Receipts(admission.resumed_from or 0)
         self._loop = asyncio.get_running_loop()
-        self._scope = anyio.CancelScope()
-        self._background = BackgroundTasks(self._on_failure)
-        spawn = self._background.start
+        attachment, spawn = admission.attachment, self._background.start
         self._outbox = Outbox(
-            socket, self._receipts, greeting=self._greeting, spawn=spawn, on_done=self._scope.cancel
+            socket, self._receipts, greeting=self._greet, spawn=spawn, on_done=self._scope.cancel
         )
         self._inbound = Inbound(socket, attachment, self._outbox, self._receipts, settings, spawn)
         self._ping_timer: asyncio.TimerHandle | None = None
         self._last_event: Decoded = ""
-        self._why_detached = "socket_closed"
-        self._wakeup = Wakeup()
-        self.asked_to_resume = self._hung_up = False
         self._is_ga = attachment.lease.dialect == "ga"
-        self._log = _log.bind(session=attachment.session_id, generation=attachment.fence.number)
 
     @property
     def will_resume(self) -> bool:
         """Whether the client has a token, and has shown that it supports resuming."""
         return self._outbox.greeted and (
-            self._admission.resumed_from is not None
-            or self._receipts.client_acks
-            or self._inbound.numbered
+            self._is_resumed or self._receipts.client_acks or self._inbound.numbered
         )
 
     @property
@@ -89,7 +71,8 @@ class Connection:
         self._attachment.listen_decoded(self._deliver, self._on_loss)
         try:
             if not self._socket.prepared:
-                await self._upgrade(request)
+                await self._wait_for_worker(request)
+                await self._socket.prepare(request)
             with self._scope, SOCKETS.track_inprogress():
                 self._schedule_ping()
                 self._outbox.open()
@@ -98,33 +81,16 @@ class Connection:
                     tasks.start_soon(self._read)
         finally:
             self._outbox.close()
-            self._background.cancel()
             if self._ping_timer is not None:
                 self._ping_timer.cancel()
             loss = self._attachment.loss
-            await self._release_session()
-            self._on_start_or_end(self._attachment.session_id)
+            await self._release_session(has_started=self._outbox.greeted)
             if self._socket.prepared:
                 await self._close_socket(loss)
 
-    async def _upgrade(self, request: web.Request) -> None:
-        attachment = self._attachment
-        while attachment.lease.session is None:
-            if attachment.loss is not None:
-                raise _open_failed(attachment.loss, attachment.lease.model)
-            if request.transport is None:
-                raise ConnectionResetError
-            with anyio.move_on_after(_HANG_UP_POLL):
-                await self._wakeup.wait()
-        await self._socket.prepare(request)
-
-    def _on_failure(self, error: BaseException) -> None:
-        self._log.error("socket failed", exc_info=error)
-        self._scope.cancel()
-
     async def _read(self) -> None:
-        if self._admission.first_event is not None:
-            await self._inbound.handle(self._admission.first_event)
+        if self._first_event is not None:
+            await self._inbound.handle(self._first_event)
         with suppress(ConnectionError):
             code = await self._inbound.run()
             self._hung_up = self._is_ga and code in HANG_UP_CODES and not self.asked_to_resume
@@ -150,28 +116,14 @@ class Connection:
         if not self._outbox.greeted:
             self._wakeup.wake()
 
-    def _greeting(self) -> bytes | None:
+    def _greet(self) -> bytes | None:
         """Return the socket's first event, or `None` if no worker has stored the settings yet."""
-        attachment, lease = self._attachment, self._attachment.lease
-        if lease.session is None:
+        if self._attachment.lease.session is None:
             return None
-        resumed = self._admission.resumed_from is not None
-        event = {
-            "type": "session.resumed" if resumed else "session.created",
-            "event_id": f"evt_{secrets.token_hex(8)}",
-            "session": msgspec.Raw(lease.caller_session or lease.session),
-            "resume_token": attachment.resume_token,
-            "attachment_generation": attachment.fence.number,
-            "max_event_size": self._settings.max_event_size,
-        }
+        event = self._greeting(self._settings.max_event_size)
         if self._socket.takes_binary:
             event["binary_audio"] = True
-        if resumed:
-            event |= {"session_id": lease.id, "last_received_client_event_seq": lease.client_seq}
-        else:
-            OPENS.labels("ok").inc()
-            self._on_start_or_end(lease.id)
-        self._log.info("session resumed" if resumed else "session opened", model=lease.model)
+        self._note_start()
         return msgspec.json.encode(event)
 
     def _on_loss(self, loss: Loss) -> None:
@@ -181,25 +133,6 @@ class Connection:
             self._scope.deadline = self._loop.time() + _LAST_EVENTS_TIMEOUT
         else:
             self._scope.cancel()
-
-    async def _release_session(self) -> None:
-        attachment = self._attachment
-        try:
-            with anyio.move_on_after(_RELEASE_TIMEOUT, shield=True), suppress(StaylineError):
-                if attachment.loss is not None:
-                    return
-                if self._hung_up:
-                    await attachment.end("client_close")
-                elif self._outbox.greeted or self._admission.resumed_from is not None:
-                    await attachment.flush()
-                    why = "gateway_draining" if self.asked_to_resume else self._why_detached
-                    await attachment.let_go(why)
-                    self._log.info("socket detached", why=why)
-                else:
-                    # The client never got a token, so it cannot resume.
-                    await attachment.end("abandoned")
-        finally:
-            attachment.abandon()
 
     async def _close_socket(self, loss: Loss | None) -> None:
         session_id, close = self._attachment.session_id, self._socket.close_gracefully
@@ -212,7 +145,7 @@ class Connection:
             event = events.SessionReplaced(session_id=session_id, attachment_generation=generation)
             await close(WSCloseCode.OK, "session_replaced", event)
         elif not self._outbox.greeted:
-            error = _open_failed(loss, self._attachment.lease.model)
+            error = open_failed(loss, self._attachment.lease.model)
             await close(WSCloseCode.TRY_AGAIN_LATER, error.code, error_event(error))
         elif self._may_have_missed_end(loss):
             closed = events.SessionClosed(session_id=session_id, reason=loss.reason)
@@ -226,16 +159,3 @@ class Connection:
         was_purged = self._attachment.lease.purged_at is not None
         is_gone = was_purged or loss.reason in ("state_lost", "internal_error")
         return is_gone and '"event_id":"evt_end"' not in as_json(self._last_event)
-
-
-def _open_failed(loss: Loss, model: str) -> StaylineError:
-    if loss.reason == "resource_exhausted":
-        message = f"Every worker of the model {model!r} was full, overloaded or unavailable"
-        error = StaylineError(loss.reason, message, retryable=True)
-    elif loss.reason == "unsupported_dialect":
-        error = StaylineError(loss.reason, f"The model {model!r} has no transcription sessions")
-    else:
-        message = f"The session ended before it was ready: {loss.reason}"
-        error = StaylineError("session_closed", message, retryable=loss.kind != "ended")
-    OPENS.labels(error.code).inc()
-    return error

@@ -10,8 +10,9 @@ from aiohttp import WSMsgType
 from broker.concurrency.background_tasks import Spawn
 from broker.schema.entries import Decoded
 from gateway.metrics import EVENTS_SENT
+from gateway.session.replies import encode_event
 from gateway.websocket.receipts import Receipts
-from gateway.websocket.socket import Socket, encode_event, to_frame
+from gateway.websocket.socket import Socket, to_frame
 from stayline import events
 
 _MAX_REPLIES = 64

@@ -1,6 +1,5 @@
 """Extends aiohttp's WebSocket with direct frame writes and a controlled close."""
 
-import secrets
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,8 +10,12 @@ import msgspec
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from broker.schema.entries import Decoded, pack
-from gateway.websocket.envelope import too_large
-from stayline import StaylineError, events
+from gateway.session.envelope import too_large
+from gateway.session.replies import encode_event, error_event
+from stayline import events
+
+# Close codes that end a GA session: no code, a normal close, and a closed browser tab.
+HANG_UP_CODES = (0, WSCloseCode.OK, WSCloseCode.GOING_AWAY)
 
 _CLOSE_TIMEOUT = 2.0
 _FINAL, _BINARY = 0x80, WSMsgType.BINARY.value
@@ -28,16 +31,6 @@ def to_frame(payload: bytes, kind: int = WSMsgType.TEXT.value) -> bytes:
     if size < 2**16:
         return _MEDIUM_HEADER(_FINAL | kind, 126, size) + payload
     return _LONG_HEADER(_FINAL | kind, 127, size) + payload
-
-
-def encode_event(event: events.ServerEvent) -> bytes:
-    """Give a gateway event an id, and encode it. Logged events arrive already encoded."""
-    event.event_id = f"evt_{secrets.token_hex(8)}"
-    return msgspec.json.encode(event)
-
-
-def error_event(error: StaylineError, event_id: str | None = None) -> events.Error:
-    return events.Error(error=error.to_info(event_id and event_id[:128]))
 
 
 class Socket(web.WebSocketResponse[Literal[False]]):

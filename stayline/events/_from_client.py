@@ -100,6 +100,12 @@ class InputClear(ClientEvent, tag="input_audio_buffer.clear", kw_only=True):
     """Discards the audio that has not been committed."""
 
 
+class KeyPress(ClientEvent, tag="input_audio_buffer.dtmf", kw_only=True):
+    """Reports that the caller has pressed a key of a phone. The model gets it as a message."""
+
+    key: Annotated[str, Meta(pattern=r"^[0-9*#A-D]\Z")]
+
+
 class ItemCreate(ClientEvent, tag="conversation.item.create", kw_only=True):
     """Adds an item to the conversation, without requesting a response."""
 

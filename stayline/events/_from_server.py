@@ -154,6 +154,13 @@ class InputCleared(ServerEvent, tag="input_audio_buffer.cleared", kw_only=True):
     """The reply to `InputClear`."""
 
 
+class KeyPressed(ServerEvent, tag="input_audio_buffer.dtmf_event_received", kw_only=True):
+    """The caller has pressed the key `event` of a phone, at the Unix time `received_at`."""
+
+    event: str
+    received_at: int
+
+
 class InputTranscribed(
     ServerEvent, tag="conversation.item.input_audio_transcription.completed", kw_only=True
 ):

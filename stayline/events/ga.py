@@ -165,6 +165,7 @@ _decoder = msgspec.json.Decoder(
     | duplex.InputAppend
     | duplex.InputCommit
     | duplex.InputClear
+    | duplex.KeyPress
     | duplex.ItemCreate
     | duplex.ItemRetrieve
     | duplex.ItemDelete

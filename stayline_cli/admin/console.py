@@ -78,7 +78,8 @@ class Console:
             web.post("/api/{role:gateway|worker}s/{name}/drain", self._api(_drain)),
             web.get("/api/{role:gateway|worker}s/{name}/drain-preview", self._api(_drain_preview)),
         ]
-        for file in files("stayline_cli").joinpath("console").iterdir():
+        page, client = files("stayline_cli") / "console", files("stayline") / "javascript"
+        for file in (*page.iterdir(), *client.iterdir()):
             if (content_type := _TYPES.get(PurePath(file.name).suffix)) is not None:
                 path = f"/{file.name}".removesuffix("index.html")
                 routes.append(web.get(path, self._file(file.read_bytes(), content_type)))

@@ -40,6 +40,7 @@ _PASSED_ON = ("STAYLINE_WEBHOOK_SECRET", "STAYLINE_OTLP_ENDPOINT", "STAYLINE_TRA
     default=8080,
     help="The first gateway's port. The second gateway uses the next port. 0 picks free ports.",
 )
+@flag("--webrtc", is_flag=True, help="Also take WebRTC calls. Needs the extra `webrtc`.")
 @record_flags
 @own_redis_flag
 @prefix_flag
@@ -50,6 +51,7 @@ async def dev(
     model: str | None,
     slots: int,
     port: int,
+    webrtc: bool,
     webhook_url: str | None,
     transcript_ttl: float | None,
     redis: str | None,
@@ -62,6 +64,7 @@ async def dev(
     for_workers += [f"--option={key}={value}" for key, value in options.items()]
     for_gateways = [f"--default-model={model}", *common]
     for_gateways += [f"--transcript-ttl={transcript_ttl}"] if transcript_ttl else []
+    for_gateways += ["--webrtc-host=127.0.0.1"] if webrtc else []
     logs = _Logs(progress := ProgressLine())
     async with local_stack(redis, prefix=prefix, on_line=logs.show) as stack:
         stack.environment |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}

@@ -1,4 +1,8 @@
+import importlib
+import ipaddress
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +14,7 @@ from broker.schema.layout import require_newest
 from gateway.auth.access import host_of, is_loopback
 from gateway.auth.keys import Keys
 from gateway.server import Gateway
-from gateway.settings import GatewaySettings, WebhookTarget
+from gateway.settings import GatewaySettings, WebhookTarget, WebRtcAddress
 from stayline_cli.admin.console import Console
 from stayline_cli.admin.guard import Guard
 from stayline_cli.flags import COUNT, PORT, ModelName, Seconds, flag, record_flags
@@ -27,6 +31,37 @@ def _as_url(_: click.Context, __: click.Parameter, url: str | None) -> str | Non
     if url is not None and not (url.startswith(("ws://", "wss://")) and host_of(url)):
         raise click.BadParameter(f"{url!r} is not ws://HOST:PORT or wss://HOST.")
     return url
+
+
+def _as_ip_address(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if not (address := ipaddress.ip_address(text.strip())).is_unspecified:
+            return str(address)
+    raise click.BadParameter(f"{text!r} is not an IP address that callers can send to.")
+
+
+def _as_ports(_: click.Context, __: click.Parameter, text: str | None) -> range | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,5})-([0-9]{1,5})", text.strip())
+    if not (match and 0 < int(match[1]) <= int(match[2]) < 2**16):
+        raise click.BadParameter(f"{text!r} is not a range of ports, such as 40000-40099.")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def _webrtc_address(webrtc_host: str, ports: range | None, host: str) -> WebRtcAddress:
+    try:
+        # Importing these libraries at the first call would stall the other calls.
+        importlib.import_module("gateway.webrtc.answering")
+    except ModuleNotFoundError as error:
+        message = f"--webrtc-host needs {error.name}: install Stayline with its extra `webrtc`."
+        raise click.UsageError(message) from None
+    # Behind NAT, the address that callers use is not one of this machine's.
+    is_local = is_loopback(webrtc_host) and is_loopback(host)
+    bound_host = webrtc_host if is_local else "::" if ":" in webrtc_host else "0.0.0.0"
+    return WebRtcAddress(webrtc_host, bound_host, ports or range(1))
 
 
 @click.command()
@@ -93,10 +128,23 @@ def _as_url(_: click.Context, __: click.Parameter, url: str | None) -> str | Non
     default=_DEFAULTS.timeouts.timeline_ttl,
     help="How long a session's timeline and metadata are kept after it ends.",
 )
+@flag(
+    "--webrtc-host",
+    metavar="ADDRESS",
+    callback=_as_ip_address,
+    help="Take WebRTC calls. Callers send their audio to this IP address of the gateway.",
+)
+@flag(
+    "--webrtc-ports",
+    metavar="LOW-HIGH",
+    callback=_as_ports,
+    show_default="any free port",
+    help="The UDP ports for WebRTC. Each call needs one.",
+)
 @record_flags
 @flag("--public-url", callback=_as_url, help="The URL that the console calls. Default: --host.")
 @flag("--admin-token", help="The console's password. Prefer setting STAYLINE_ADMIN_TOKEN.")
-@server_flags(admin_port=9080)
+@server_flags(admin_port=9080, drain_timeout=_DEFAULTS.drain_timeout)
 def gateway(
     host: str,
     port: int,
@@ -116,13 +164,15 @@ def gateway(
     max_event_rate: int,
     max_event_size: int,
     timeline_ttl: float,
+    webrtc_host: str | None,
+    webrtc_ports: range | None,
     webhook_url: str | None,
     transcript_ttl: float | None,
     public_url: str | None,
     admin_token: str | None,
     **common: Any,
 ) -> None:
-    """Run a gateway, which serves clients' WebSockets."""
+    """Run a gateway, which serves callers over WebSocket, WebRTC and phone streams."""
     if keys_file and no_auth:
         raise click.UsageError("Pass either --keys or --no-auth.")
     if not (keys_file or no_auth or is_loopback(host)):
@@ -131,6 +181,9 @@ def gateway(
         )
     if tls_key and not tls_cert:
         raise click.UsageError("--tls-key needs --tls-cert.")
+    if webrtc_ports and not webrtc_host:
+        raise click.UsageError("--webrtc-ports needs --webrtc-host.")
+    webrtc = _webrtc_address(webrtc_host, webrtc_ports, host) if webrtc_host else None
     secret = os.environ.get("STAYLINE_WEBHOOK_SECRET", "")
     webhook = WebhookTarget(webhook_url, secret) if webhook_url else None
     keys = Keys(keys_file) if keys_file else None
@@ -148,6 +201,7 @@ def gateway(
             transcript_ttl=transcript_ttl or (_WEBHOOK_TRANSCRIPT_TTL if webhook else None),
         ),
         webhook=webhook,
+        webrtc=webrtc,
         default_model=default_model,
         queue_limit=queue_limit,
         drain_timeout=flags.drain_timeout,

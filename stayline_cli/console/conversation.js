@@ -4,8 +4,8 @@ import { api, ApiError } from "./api.js";
 import { decodeAudio, StaylineError } from "./stayline.js";
 import { count, duration, messageOf, whyEnded } from "./words.js";
 
-/** @import { Sound } from "./sound.js" */
-/** @import { connect, ProtocolEvent } from "./stayline.js" */
+/** @import { Sound } from "./audio.js" */
+/** @import { Call, ProtocolEvent } from "./stayline.js" */
 /** @import { Transcript } from "./transcript.js" */
 
 // In an outage, nothing confirms a hang-up. The client then goes on trying in the background.
@@ -33,7 +33,7 @@ export class Conversation {
   #reportedTerms = { released: 0, moved: 0 };
 
   /**
-   * @param {Awaited<ReturnType<typeof connect>>} call
+   * @param {Call} call
    * @param {Sound} sound
    * @param {Transcript} transcript
    * @param {() => void} onChange Called when `state`, `session` or `isListening` changes.

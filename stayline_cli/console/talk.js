@@ -1,10 +1,10 @@
 // The Talk panel's controls. They make a call from this page through the normal gateways.
 
 import { api, ApiError, reachable } from "./api.js";
+import { Sound } from "./audio.js";
 import { Conversation } from "./conversation.js";
 import { $, element, enable, h, isAction, pill, show } from "./dom.js";
 import { choose } from "./session-panel.js";
-import { Sound } from "./sound.js";
 import { connect, StaylineError } from "./stayline.js";
 import { Transcript } from "./transcript.js";
 import { messageOf } from "./words.js";
@@ -119,10 +119,7 @@ async function dial(fleet) {
   const { signal } = (dialling = new AbortController());
   const sound = new Sound();
   const session = {
-    audio: {
-      input: { sample_rate_hz: sound.inputRate },
-      output: { sample_rate_hz: sound.outputRate },
-    },
+    audio: sound.formats,
     turn_detection: { type: "server_vad" },
     metadata: { from: "console" },
   };

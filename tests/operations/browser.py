@@ -26,6 +26,8 @@ async def chromium(folder):
         "--use-fake-device-for-media-stream",
         f"--use-file-for-fake-audio-capture={file}",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        "--allow-loopback-in-peer-connection",
+        "--autoplay-policy=no-user-gesture-required",
         "--disable-gpu",
     ]
     async with async_playwright() as playwright:

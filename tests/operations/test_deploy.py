@@ -53,6 +53,15 @@ def test_a_pod_has_valid_flags_and_time_to_drain(role):
     assert {"name": "admin", "containerPort": flags["admin_port"]} in container["ports"]
 
 
+@pytest.mark.parametrize("service", ["gateway-1", "gateway-2", "worker", "gpu-worker"])
+def test_a_compose_service_has_time_to_drain(service):
+    described = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"][service]
+    name, *arguments = (word for word in described["command"] if "$" not in word)
+    arguments += ["--redis=x", *(["--adapter=x"] if service == "worker" else [])]
+    flags = cli.get_command(None, name).make_context(name, arguments).params
+    assert int(described["stop_grace_period"].removesuffix("s")) >= flags["drain_timeout"] + 10
+
+
 def test_the_autoscaler_uses_a_metric_that_a_rule_records():
     (served,) = yaml.safe_load((FOLDER / "prometheus-adapter.yaml").read_text())["rules"][
         "external"

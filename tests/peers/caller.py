@@ -75,7 +75,7 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(phone, app, gateway, key, folder):
+async def calling(phone, app, url, key, folder):
     """Start an app. `phone` is the command that runs phone.py or phone.js."""
     speech, played = folder / "speech.pcm", folder / "played.pcm"
     samples, rate = soundfile.read(files("stayline_cli") / "speech" / "sentence.wav")
@@ -84,7 +84,7 @@ async def calling(phone, app, gateway, key, folder):
     played.touch()
     unset = [f"-u{name}" for name in os.environ if name.startswith(UNSET_PREFIXES)]
     variables = [f"{name}={value}" for name, value in NO_TELEMETRY.items()]
-    arguments = [f"with_{app}", gateway.url.split("/")[2], key, speech, played]
+    arguments = [f"with_{app}", url.split("/")[2], key, speech, played]
     child = await Child.start(app, ["env", *unset, *variables, *phone, *arguments])
     try:
         await child.line_with('"saw": "listening"')

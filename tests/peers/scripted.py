@@ -27,12 +27,14 @@ class Scripted(Adapter):
 
     capabilities = Capabilities(continues_responses=True)
 
-    def __init__(self, stalls: bool = False):
+    def __init__(self, stalls: bool = False, turns: str = ",".join(TURNS), pause: float = 0):
         self._stalls = stalls
+        self._turns = turns.split(",")
+        self._pause = pause
 
     async def respond(self, context):
         spoken = [i for i in context.history if i.role == "user" and i.modality == "audio"]
-        turn, done = TURNS[len(spoken)], context.progress.audio_bytes // WORD_BYTES
+        turn, done = self._turns[len(spoken)], context.progress.audio_bytes // WORD_BYTES
         print(json.dumps({"saw": turn, "value": _given(context)}), flush=True)
         if spoken and not spoken[-1].text:
             yield InputTranscript(spoken[-1].id, f"question {len(spoken)}")
@@ -42,6 +44,7 @@ class Scripted(Adapter):
         for index, word in enumerate(words(turn)[done:], done):
             if self._stalls and (turn, index) == ("takeover", WORDS_BEFORE_STALL):
                 await asyncio.Event().wait()
+            await asyncio.sleep(self._pause if index else 0)
             yield Audio(sound([word]), FORMAT, word)
         if turn == "endless":
             await asyncio.Event().wait()

@@ -79,10 +79,10 @@ async def test_a_whole_call(client, phone, stack, store, tmp_path):
     key = add_key(keys := tmp_path / "keys.toml", "acme")
     gateway, first = await asyncio.gather(
         # Neither limit is ever reached, so only a hang-up can end the call.
-        stack.gateway(f"--keys={keys}", "--drain-timeout=3600", "--disconnect-grace=3600"),
+        stack.gateway(f"--keys={keys}", "--disconnect-grace=3600"),
         stack.worker(ADAPTER, "--slots=1", "-o", "stalls=true"),
     )
-    async with calling(phone, client.app, gateway, key, tmp_path) as caller:
+    async with calling(phone, client.app, gateway.url, key, tmp_path) as caller:
         if client.greets:
             await caller.hears("greeting")
         caller.speak()
@@ -119,7 +119,7 @@ async def test_a_call_with_an_untrusted_secret(client, phone, stack, site, tmp_p
     )
     request = {"session": {"instructions": "From the secret"}, "trusted": False}
     _, secret = await site.rest(gateway.url, "/v1/realtime/client_secrets", json=request)
-    async with calling(phone, client.app, gateway, secret["value"], tmp_path) as caller:
+    async with calling(phone, client.app, gateway.url, secret["value"], tmp_path) as caller:
         if client.greets:
             await caller.hears("greeting")
         caller.speak()

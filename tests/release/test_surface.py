@@ -9,9 +9,15 @@ from tests.release.released import HERE, RELEASE
 from tests.release.scraping import metrics
 from tests.support.wire import UPGRADE
 
-# The released default refused calls at a delay that no caller could hear.
-CORRECTED = ("--max-lag defaults to 0.005", "--max-lag defaults to 0.02")
-RELEASED = (HERE / f"{RELEASE}-surface.txt").read_text().replace(*CORRECTED).splitlines()
+# These released defaults refused calls at a delay that no caller could hear, and cut off calls in a
+# deploy.
+RELEASED = (
+    (HERE / f"{RELEASE}-surface.txt")
+    .read_text()
+    .replace("--max-lag defaults to 0.005", "--max-lag defaults to 0.02")
+    .replace("gateway --drain-timeout defaults to 25", "gateway --drain-timeout defaults to 3600")
+    .splitlines()
+)
 
 
 def missing(present, *kinds):

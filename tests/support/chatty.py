@@ -44,16 +44,6 @@ class Eager(Chatty):
         pass
 
 
-class Storyteller(Adapter):
-    """Prints the history's assistant messages, then yields five one-second words all at once."""
-
-    async def respond(self, context):
-        told = [item.text for item in context.history if item.role == "assistant"]
-        print("history:", told, flush=True)
-        for word in ("one", "two", "three", "four", "five"):
-            yield Audio(bytes(16_000), AudioFormat("pcm16", 8000), f"{word} ")
-
-
 class Erratic(Adapter):
     """Echoes if the session's instructions are `exact`. Other sessions get random `ODD_CHUNKS`."""
 

@@ -1,27 +1,19 @@
 """The examples run, and the docs quote them exactly."""
 
 import asyncio
-import base64
 import re
 import sys
-import time
 from pathlib import Path
 
-import aiohttp
 import pytest
 
 from gateway.auth.keys import add_key
-from stayline import Audio, AudioFormat
 from stayline_cli.local.child import Child
-from stayline_cli.local.redis import free_port
-from tests.support import chatty
 from tests.support.command import run, stayline
 from tests.support.proxy import proxied
-from tests.support.sound import sentence
 from workers.adapters.parrot import Parrot
 
 ROOT = Path(__file__).parents[2]
-PHONE = AudioFormat("g711_ulaw", 8000)
 SHOUT = f"{ROOT}/examples/shout.py:Shout"
 
 
@@ -90,43 +82,3 @@ async def test_the_browser_secret_example_creates_a_secret_that_opens_a_session(
         url, protocols=["realtime", f"openai-insecure-api-key.{minted.out.strip()}"]
     )
     assert page.seen[0]["session"]["instructions"] == "Be brief."
-
-
-async def test_the_phone_bridge_example_truncates_the_answer_when_the_caller_interrupts(stack):
-    gateway, worker = await asyncio.gather(
-        stack.gateway(), stack.worker(f"{chatty.__file__}:Storyteller")
-    )
-    port, script = free_port(), f"{ROOT}/examples/phone_bridge.py"
-    bridge = await Child.start(
-        "bridge", [sys.executable, "-u", script, str(port), "storyteller", gateway.url]
-    )
-    await bridge.line_with("Running on")
-    speech = Audio(sentence(PHONE), PHONE)
-    async with aiohttp.ClientSession() as http, http.ws_connect(f"ws://127.0.0.1:{port}") as phone:
-
-        async def speak():
-            began = time.monotonic()
-            for index, frame in enumerate(speech.frames(0.02)):
-                await asyncio.sleep(began + index * 0.02 - time.monotonic())
-                payload = base64.b64encode(frame).decode()
-                await phone.send_json({"event": "media", "media": {"payload": payload}})
-
-        await phone.send_json({"event": "connected"})
-        await phone.send_json({"event": "start", "start": {"streamSid": "MZ1", "callSid": "CA1"}})
-        await speak()
-        answer = [await phone.receive_json() for _ in range(100)]
-        assert (
-            b"".join(base64.b64decode(m["media"]["payload"]) for m in answer[::2])
-            == b"\xff" * 40_000
-        )
-        for mark in answer[1:40:2]:
-            await phone.send_json(mark)
-        speaking = asyncio.create_task(speak())
-        assert await phone.receive_json() == {"event": "clear", "streamSid": "MZ1"}
-        for mark in answer[41::2]:
-            await phone.send_json(mark)
-        await speaking
-        assert await worker.process.line_with("history: ['") == "history: ['one two']"
-        await phone.send_json({"event": "stop"})
-        await worker.process.line_with("client_close")
-    await bridge.kill()

@@ -129,6 +129,9 @@ class Dialogue:
             case events.InputClear():
                 self.input_buffer.clear()
                 self._dialect.emit(events.InputCleared())
+            case events.KeyPress():
+                self.conversation.check_room()
+                self.turn_taking.press_key(event.key)
             case events.ItemCreate():
                 self.items.create(event, backend)
             case events.ItemRetrieve():

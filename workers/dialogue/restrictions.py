@@ -16,7 +16,7 @@ from workers.state.session_state import State
 
 _FORMAT_FIELDS = ("input_audio_format", "output_audio_format", "sample_rate_hz", "audio")
 _NOT_SETTINGS = ("model", "transcribes_only")
-_CALLERS_OWN = (events.InputAppend, events.PlaybackAck, events.SessionClose)
+_CALLERS_OWN = (events.InputAppend, events.KeyPress, events.PlaybackAck, events.SessionClose)
 
 
 def forbidden(allowed: str) -> StaylineError:
@@ -25,8 +25,10 @@ def forbidden(allowed: str) -> StaylineError:
 
 def check_from_backend(event: events.ClientEvent) -> None:
     if isinstance(event, _CALLERS_OWN):
-        message = "Only the caller sends audio, playback acks and session.close. To end the call, "
-        raise StaylineError("forbidden", f"{message}use POST /v1/realtime/calls/ID/hangup")
+        message = "Only the caller sends audio, key presses, playback acks and session.close. "
+        raise StaylineError(
+            "forbidden", f"{message}To end the call, use POST /v1/realtime/calls/ID/hangup"
+        )
 
 
 def allowed_part(

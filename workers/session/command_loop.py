@@ -165,7 +165,7 @@ class CommandLoop:
         turn_taking = self.dialogue.turn_taking
         if (detection := turn_taking.detection) and detection.eagerness:
             self._models.end_of_turn.start_loading()
-            self._wake_in(turn_taking.seconds_to_wait_for_digits())
+        self._wake_in(turn_taking.seconds_to_wait_for_digits())
 
     def _wake_in(self, seconds: float) -> bool:
         """Wake the loop after this time. Returns false if the time has already passed."""

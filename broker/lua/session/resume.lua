@@ -24,10 +24,13 @@ end
 if lease.gateway_owner == call.owner then
   return answer_retry((lease.gateway or lease.state == 'ended') and 'ok' or 'fenced')
 end
-if call.token ~= lease.token and call.token ~= lease.previous_token then
+if call.token ~= lease.token and call.token ~= lease.previous_token and not call.without_token then
   return answer('invalid_token')
 end
-if call.cursor < tonumber(lease.events_acked) then return answer('journal_gap') end
+-- If the gateway plays the audio, the client needs only the other events.
+local has_all = call.from_acked
+    and (call.without_token or call.cursor >= (tonumber(lease.events_confirmed) or 0))
+if call.cursor < tonumber(lease.events_acked) and not has_all then return answer('journal_gap') end
 -- No socket was sent the events from `events_unseen` on. A client with such a cursor can only have
 -- received it from a worker whose writes Redis has lost.
 if call.cursor >= (tonumber(lease.events_unseen) or math.huge) then
@@ -51,7 +54,7 @@ remove_holding(lease.gateway)
 -- The new token may not reach the client, so the old one stays valid until the client is active.
 save({
   generation = lease.generation + 1, gateway = call.gateway, gateway_owner = call.owner,
-  token = call.new_token, previous_token = call.token,
+  token = call.new_token, previous_token = not call.without_token and call.token,
   detached_at = false, active_at = now, activity = 'resume', events_unseen = false,
   command_writers = with_writer(lease.command_writers, lease.commands_head + 1, call.owner),
 })

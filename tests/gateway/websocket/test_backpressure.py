@@ -2,7 +2,7 @@
 
 import asyncio
 
-from gateway.websocket.inbound import MAX_BACKLOG
+from gateway.session.backpressure import MAX_BACKLOG
 from stayline import AudioFormat, connect, events
 from tests.support.adapters import Firehose, Puppet
 from tests.support.sound import noise

@@ -4,7 +4,7 @@ import aiohttp
 import msgspec
 import pytest
 
-from gateway.websocket.rate_limit import SPACED_EVENT, RateLimit
+from gateway.session.rate_limit import SPACED_EVENT, RateLimit
 from tests.support.waiting import until
 from tests.support.wire import DELTA, SAME_FORMATS
 from workers.adapters.echo import Echo

@@ -3,13 +3,13 @@
 import js from "@eslint/js";
 import globals from "globals";
 
-const worklet = "stayline_cli/console/capture.js";
+const worklet = "stayline/javascript/capture.js";
 
 export default [
   js.configs.recommended,
   { files: ["tests/peers/node/*.js"], languageOptions: { globals: globals.node } },
   {
-    files: ["stayline_cli/console/*.js"],
+    files: ["stayline_cli/console/*.js", "stayline/javascript/*.js", "tests/peers/node/pages/*.js"],
     ignores: [worklet],
     languageOptions: { globals: globals.browser },
     rules: {

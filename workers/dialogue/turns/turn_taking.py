@@ -29,6 +29,7 @@ _INTERRUPTS_MS, _INTERRUPTS_UNTRANSCRIBED_MS = 704, 192
 _HYSTERESIS = 0.15
 # The longest gap inside a number. If the caller's audio stops, the second limit is in real time.
 _NUMBER_GAP_SECONDS, _NUMBER_TIMEOUT = 1.5, 5.0
+_KEY_GAP_SECONDS = 2.0
 # Audio without speech is kept for this long, in case the client commits it anyway.
 _QUIET_SECONDS_KEPT = 15
 
@@ -48,7 +49,7 @@ class TurnTaking:
         self.on_change: Callable[[], None] = lambda: None
         """Called for a change that needs a checkpoint, although it has no event."""
         self._turns = 0
-        self._last_heard = (0.0, 0.0)
+        self._last_heard = (-1.0, 0.0)
         self._silence_needed: int | None = None
         """The end-of-turn model's verdict on the current pause. A takeover asks again."""
         self._state = state
@@ -121,6 +122,23 @@ class TurnTaking:
             waits = detection is not None and not detection.interrupt_response
             turn.wants_answer, turn.was_detected = item_id, detection is not None
             turn.answer_waits, turn.answer_after = waits or not self._dialect.supersedes, 0
+
+    def press_key(self, key: str) -> None:
+        """Add a key press as a message. Its answer waits for more keys, unless the key is #."""
+        turn, detection = self._turn, self._state.settings.turn_detection
+        self._dialect.emit(events.KeyPressed(event=key, received_at=int(time.time())))
+        if turn.hang_up or "text" not in self._capabilities.input_modalities:
+            return
+        if detection is None or detection.interrupt_response:
+            self._interruptions.interrupt()
+            self._dialect.emit(events.OutputCleared(response_id=None))
+        item = Item(id=new_id("item"), role="user", modality="text", text=f"[Key pressed: {key}]")
+        self._items.announce(item, self._input_buffer.add_item(Entry(item)))
+        turn.idle_since = turn.heard_seconds
+        if detection is None or detection.create_response:
+            self._want_answer(item.id, detection=None)
+            turn.answer_after = 0 if key == "#" else turn.heard_seconds + _KEY_GAP_SECONDS
+            self._last_heard = (turn.heard_seconds, time.monotonic())
 
     # Detection
 
@@ -281,11 +299,15 @@ class TurnTaking:
         """Return 0 if the answer need not wait, and else how long it may wait for more audio."""
         turn, now = self._turn, time.monotonic()
         is_unfinished = turn.speech or turn.heard_seconds < turn.answer_after
-        if not (turn.wants_answer and turn.answer_after and is_unfinished and self.detection):
+        may_wait = self.detection or not turn.was_detected
+        if not (turn.wants_answer and turn.answer_after and is_unfinished and may_wait):
             return 0
         if self._last_heard[0] != turn.heard_seconds:
             self._last_heard = (turn.heard_seconds, now)
-        return max(self._last_heard[1] + _NUMBER_TIMEOUT - now, 0)
+        # Without detection, no frame of audio wakes the command loop.
+        longest = _NUMBER_TIMEOUT if self.detection else turn.answer_after - turn.heard_seconds
+        timeout = _NUMBER_TIMEOUT if turn.was_detected else _KEY_GAP_SECONDS
+        return max(min(self._last_heard[1] + timeout - now, longest), 0)
 
     def _check_idle(self, detection: TurnDetection, timeout: float) -> None:
         turn = self._turn

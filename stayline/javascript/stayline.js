@@ -1,4 +1,4 @@
-// Stayline's browser client. It resumes a call after a lost connection, and has no dependencies.
+// Stayline's JavaScript client. It resumes a call after a lost connection, and imports nothing.
 //
 //   const call = await connect(["wss://calls.example.com"], { model: "voice", apiKey: secret });
 //   call.addEventListener("response.output_audio.delta", (e) => play(decodeAudio(e.detail.delta)));
@@ -8,6 +8,7 @@
 const WINDOW_BYTES = 4 * 2 ** 20;
 const ACK_EVERY = 32;
 const TICK_MS = 250;
+const OPEN = 1;
 const KEEPALIVE_MS = 30_000;
 // These errors concern one gateway and not the session, so another gateway may succeed.
 const TRY_ANOTHER = [
@@ -35,6 +36,22 @@ const KEY_PATTERN = /^[\w!#$%&'*+.^`|~-]*$/;
  * @property {number} [resumeTimeout] In seconds.
  * @property {AbortSignal} [signal] Cancels `connect`. It has no effect on an open call.
  */
+/**
+ * The members of a WebSocket that a call uses.
+ * @typedef {object} Link
+ * @property {number} readyState
+ * @property {(frame: string) => void} send
+ * @property {() => void} close
+ * @property {(() => void) | null} onopen
+ * @property {((message: { data: string }) => void) | null} onmessage
+ * @property {(() => void) | null} onclose
+ */
+/**
+ * @typedef {object} Transport
+ * @property {(url: URL, key: string, first: ProtocolEvent) => Link} open
+ * @property {boolean} [isWebRtc] If so, the server speaks first, and audio is not among the events.
+ * @property {number} [dialTimeout] In seconds. The default is the call's `linkTimeout`.
+ */
 
 export class StaylineError extends Error {
   /** @param {ErrorInfo} info */
@@ -52,16 +69,32 @@ export class StaylineError extends Error {
  * @param {Options} options
  */
 export async function connect(gateways, options = {}) {
-  const call = new Call(gateways, options);
+  const call = new Call(gateways, options, webSockets(WebSocket));
   await call.opened;
   return call;
 }
 
 /**
- * One voice call. Each server event is dispatched once, in order, as a CustomEvent's `detail`.
- * Listen for the event's type, or for "event" to get all. "reconnecting" and "end" also fire.
+ * @param {typeof WebSocket} Socket
+ * @returns {Transport}
  */
-class Call extends EventTarget {
+export function webSockets(Socket) {
+  return {
+    open(url, key) {
+      const socket = new Socket(url, key ? ["realtime", `openai-insecure-api-key.${key}`] : []);
+      // A close follows every error. In Node.js, an error without a handler would end the process.
+      socket.onerror = () => {};
+      return /** @type {any} */ (socket);
+    },
+  };
+}
+
+/**
+ * One voice call. Each server event is dispatched once, in order, as a CustomEvent's `detail`.
+ * Listen for the event's type, or for "event" to get all.
+ * "reconnecting", "closing" and "end" also fire.
+ */
+export class Call extends EventTarget {
   /** @type {Record<string, any>} The session's current settings. */
   session = {};
   /** The origin of the connected gateway. */
@@ -72,8 +105,9 @@ class Call extends EventTarget {
 
   #urls;
   #options;
+  #transport;
   #urlIndex = -1;
-  /** @type {WebSocket | null} */
+  /** @type {Link | null} */
   #socket = null;
   #token = "";
   #maxEventSize = 15 * 2 ** 20;
@@ -87,19 +121,36 @@ class Call extends EventTarget {
   #receivedAt = 0;
   #probedAt = 0;
   #sentAt = 0;
-  #timer = 0;
+  /** @type {ReturnType<typeof setInterval> | undefined} */
+  #timer;
   /** @type {{ number: number, resolve: () => void, reject: (error: Error) => void }[]} */
   #waiting = [];
 
   /**
+   * Use `connect` instead.
    * @param {string | string[]} gateways
    * @param {Options} options
+   * @param {Transport} transport
    */
-  constructor(gateways, options) {
+  constructor(gateways, options, transport) {
     super();
-    this.#options = { linkTimeout: 5, resumeTimeout: 30, session: {}, ...options };
+    this.#transport = transport;
+    const { linkTimeout = 5, resumeTimeout = 30, session = {} } = options;
+    this.#options = { ...options, linkTimeout, resumeTimeout, session };
     this.#urls = [gateways].flat().map((address) => realtimeUrl(address, options.model));
     this.opened = this.#open();
+  }
+
+  /**
+   * Calls `listener` with each event of this type. Returns a function that stops that.
+   * @param {string} type
+   * @param {(event: ProtocolEvent) => void} listener
+   */
+  on(type, listener) {
+    /** @param {Event} event */
+    const call = (event) => listener(/** @type {CustomEvent} */ (event).detail);
+    this.addEventListener(type, call);
+    return () => this.removeEventListener(type, call);
   }
 
   /**
@@ -143,12 +194,16 @@ class Call extends EventTarget {
 
   /** Stops the running response, if any, and drops uncommitted audio. */
   bargeIn() {
-    this.send({ type: "barge_in" });
+    if (!this.#transport.isWebRtc) return this.send({ type: "barge_in" });
+    this.send({ type: "output_audio_buffer.clear" });
+    this.send({ type: "input_audio_buffer.clear" });
   }
 
   /** Ends the session after any running response finishes. The "end" event follows. */
   close() {
-    if (!this.ending) this.send({ type: "session.close" });
+    if (this.ending) return;
+    this.send({ type: "session.close" });
+    this.#emit("closing", {});
   }
 
   /**
@@ -212,9 +267,10 @@ class Call extends EventTarget {
    */
   async #dial(first, signal) {
     const url = this.#urls[(this.#urlIndex = (this.#urlIndex + 1) % this.#urls.length)];
-    const protocols = await this.#protocols();
+    const key = await this.#key();
     signal?.throwIfAborted();
-    const socket = new WebSocket(url, protocols);
+    const { isWebRtc, dialTimeout = this.#options.linkTimeout } = this.#transport;
+    const socket = this.#transport.open(url, key, first);
     return new Promise((resolve, reject) => {
       const giveUp = (/** @type {unknown} */ error) => {
         clearTimeout(timer);
@@ -227,7 +283,9 @@ class Call extends EventTarget {
       const cancel = () => giveUp(signal?.reason);
       signal?.addEventListener("abort", cancel);
       const fail = () => refuse(unreachable(url));
-      const timer = setTimeout(fail, this.#options.linkTimeout * 1000);
+      // The answer to a new call's offer comes only once the call has a slot.
+      const mayQueue = isWebRtc && first.type !== "session.resume";
+      const timer = setTimeout(fail, (mayQueue ? this.#options.resumeTimeout : dialTimeout) * 1000);
       socket.onclose = fail;
       socket.onopen = () => {
         // A new session has no timeout from here on, because it may wait in the queue for a slot.
@@ -243,6 +301,7 @@ class Call extends EventTarget {
         if (event.resume_token) {
           clearTimeout(timer);
           signal?.removeEventListener("abort", cancel);
+          if (mayQueue) [this.#stored, this.#unstored] = [0, [JSON.stringify(first)]];
           this.#adopt(socket, url, event);
           resolve();
         }
@@ -250,7 +309,7 @@ class Call extends EventTarget {
     });
   }
 
-  async #protocols() {
+  async #key() {
     const { apiKey } = this.#options;
     let given;
     try {
@@ -265,11 +324,11 @@ class Call extends EventTarget {
       const message = "The API key contains a space or another character that no key has";
       throw new StaylineError({ code: "invalid_api_key", message });
     }
-    return key ? ["realtime", `openai-insecure-api-key.${key}`] : [];
+    return key;
   }
 
   /**
-   * @param {WebSocket} socket
+   * @param {Link} socket
    * @param {URL} url
    * @param {ProtocolEvent} greeting
    */
@@ -279,7 +338,7 @@ class Call extends EventTarget {
     this.#maxEventSize = greeting.max_event_size ?? this.#maxEventSize;
     this.#socket = socket;
     this.#token = greeting.resume_token;
-    this.gateway = url.origin;
+    this.gateway = this.#transport.isWebRtc ? url.origin.replace(/^ws/, "http") : url.origin;
     this.session = greeting.session;
     this.#receivedAt = this.#sentAt = performance.now();
     this.#acked = -1;
@@ -291,6 +350,7 @@ class Call extends EventTarget {
       this.#emit(greeting.type, { ...greeting, resent: this.#unstored.length });
     }
     this.#acknowledge();
+    this.#transmit();
   }
 
   /** @param {ProtocolEvent} event */
@@ -301,7 +361,7 @@ class Call extends EventTarget {
     const number = event.server_event_seq;
     if (number !== undefined) {
       if (number <= this.#received) return;
-      if (number > this.#received + 1) return this.#resume();
+      if (number > this.#received + 1 && !this.#transport.isWebRtc) return this.#resume();
       this.#received = number;
       if (number - this.#acked >= ACK_EVERY) this.#acknowledge();
     }
@@ -337,7 +397,7 @@ class Call extends EventTarget {
 
   /** @param {string} frame */
   #write(frame) {
-    if (this.#socket?.readyState === WebSocket.OPEN) this.#socket.send(frame);
+    if (this.#socket?.readyState === OPEN) this.#socket.send(frame);
   }
 
   #tick() {

@@ -1,4 +1,8 @@
-// Records from the microphone and plays audio, for one call.
+// Records from the microphone and plays audio, for one call over WebSocket.
+
+import { decodeAudio } from "./stayline.js";
+
+/** @import { Call } from "./stayline.js" */
 
 // Playback starts after this delay, because audio deltas arrive unevenly.
 const JITTER_BUFFER_SECONDS = 0.08;
@@ -15,6 +19,38 @@ export class Sound {
 
   inputRate = this.#context.sampleRate;
   outputRate = Math.min(this.inputRate, HIGHEST_OUTPUT_RATE);
+
+  /** The value for `audio` in the session's settings. */
+  get formats() {
+    return { input: { sample_rate_hz: this.inputRate }, output: { sample_rate_hz: this.outputRate } };
+  }
+
+  /**
+   * Plays a call's answers and sends it the microphone, until the call ends. If the caller
+   * interrupts an answer, the model's history keeps only the part that was played.
+   * @param {Call} call
+   */
+  async join(call) {
+    const stop = () => {
+      const cut = this.stopPlayback();
+      if (cut === null) return;
+      call.send({ type: "conversation.item.truncate", item_id: cut.itemId, audio_end_ms: cut.heardMs });
+    };
+    call.on("response.output_audio.delta", ({ item_id, delta }) => this.play(item_id, decodeAudio(delta)));
+    call.on("input_audio_buffer.speech_started", () => {
+      if (call.session.turn_detection?.interrupt_response !== false) stop();
+    });
+    call.on("output_audio_buffer.cleared", stop);
+    call.on("response.done", ({ response }) => response.status_details?.reason === "barge_in" && stop());
+    call.on("closing", () => this.mute());
+    call.on("end", () => {
+      this.mute();
+      // A goodbye may still be playing.
+      setTimeout(() => this.close(), (this.#endsAt - this.#context.currentTime) * 1000);
+    });
+    if (call.ending) return this.close();
+    await this.listen((frame) => call.appendAudio(frame));
+  }
 
   get isListening() {
     return this.#microphone !== null;
@@ -42,7 +78,7 @@ export class Sound {
    */
   async #record(onFrame, muted) {
     if (!navigator.mediaDevices) throw new Error("The page must be on HTTPS or localhost");
-    await this.#context.audioWorklet.addModule("capture.js");
+    await this.#context.audioWorklet.addModule(new URL("./capture.js", import.meta.url));
     const stream = await navigator.mediaDevices.getUserMedia({
       audio: { channelCount: 1, echoCancellation: true },
     });

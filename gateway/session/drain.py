@@ -6,7 +6,6 @@ from typing import Protocol
 
 import anyio
 import structlog
-from aiohttp import web
 
 _log = structlog.get_logger()
 
@@ -17,7 +16,7 @@ _POLL = 0.02
 
 
 class Served(Protocol):
-    """The socket of a caller or of a backend."""
+    """The connection of a caller or of a backend."""
 
     asked_to_resume: bool
 
@@ -28,8 +27,6 @@ class Served(Protocol):
     def unsent_bytes(self) -> int: ...
 
     def ask_to_resume(self) -> None: ...
-
-    async def run(self, request: web.Request) -> None: ...
 
 
 class Drain:

@@ -1,0 +1,1 @@
+"""The media streams of phone providers."""

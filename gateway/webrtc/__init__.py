@@ -1,0 +1,1 @@
+"""Calls over WebRTC. Only these modules import the extra `webrtc`."""
