@@ -18,9 +18,9 @@ from tests.chaos.run import run
 @click.option("--faults", type=click.IntRange(1), default=1000)
 @click.option(
     "--calls",
-    type=click.IntRange(2, 60),
+    type=click.IntRange(4, 60),
     default=24,
-    help="Concurrent calls, half of each workload.",
+    help="Concurrent calls, of all workloads together.",
 )
 @click.option("--check", type=click.Path(True, path_type=Path), help="Check a saved history.")
 @asynchronous

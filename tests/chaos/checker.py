@@ -8,7 +8,7 @@ import math
 from collections import Counter, defaultdict
 from itertools import groupby, pairwise
 
-from tests.chaos import backend_checks, conversation_checks
+from tests.chaos import backend_checks, conversation_checks, stock_checks
 from tests.chaos.caller import STALE_AUDIO
 from tests.chaos.conversation_caller import is_collision
 from tests.chaos.lost_writes import DETECTION_SECONDS
@@ -296,7 +296,7 @@ def calls_in(history):
 
 def violations(history):
     """Return every violation in a history."""
-    found = list(_fleet_violations(history))
+    found = [*_fleet_violations(history), *stock_checks.violations(history)]
     for name, call in calls_in(history).items():
         for check in _CHECKS_BY_MODEL[call.model]:
             found += [(promise, f"{name}: {what}") for promise, what in check(call)]
@@ -313,6 +313,7 @@ def counts(history):
         "echo": _call_counts(echoes),
         "script": _call_counts(conversations) | conversation_checks.counts(conversations),
         "backends": backend_checks.counts(calls),
+        **stock_checks.counts(history),
         "rewrites": sum('"rewriting"' in logged["line"] for logged in history.all("logged")),
     }
 

@@ -15,12 +15,20 @@ from tests.chaos.conversation_caller import ConversationCaller
 from tests.chaos.echo_caller import EchoCaller
 from tests.chaos.faults import TRACKS, rolling_restart
 from tests.chaos.lost_writes import record_restores
+from tests.chaos.stock_callers import PhoneCaller, SidecarCaller
 from tests.chaos.world import GRACE, new_world
 from tests.support.command import metric
 from tests.support.keys import stranded
 from tests.support.waiting import until
 
 _LAST_CALLS_SECONDS = 60
+_WORKLOADS = (
+    EchoCaller,
+    ConversationCaller,
+    SidecarCaller,
+    PhoneCaller,
+    *(EchoCaller, ConversationCaller) * 2,
+)
 
 
 def schedule(seed, track):
@@ -72,7 +80,7 @@ async def _record_leaks(world):
 
 @asynccontextmanager
 async def _world_with_calls(seed, calls, workloads):
-    models = [workload.model for workload in workloads]
+    models = list(dict.fromkeys(workload.model for workload in workloads))
     async with new_world(seed, models) as world, asyncio.TaskGroup() as tasks:
         watcher = tasks.create_task(record_restores(world))
         callers = [
@@ -87,7 +95,7 @@ async def _world_with_calls(seed, calls, workloads):
 
 async def run(seed, faults, calls, on_fault=lambda number: None):
     """Inject `faults` faults during `calls` concurrent calls, and return the history."""
-    async with _world_with_calls(seed, calls, (EchoCaller, ConversationCaller)) as (world, callers):
+    async with _world_with_calls(seed, calls, _WORKLOADS) as (world, callers):
         inject = partial(_inject, world, numbers=iter(range(1, faults + 1)), on_fault=on_fault)
         await asyncio.gather(*(inject(track, schedule(seed, track)) for track in TRACKS))
         world.faults_done = True

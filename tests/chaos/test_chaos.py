@@ -56,6 +56,8 @@ async def test_a_short_run_of_faults_breaks_no_promise(tmp_path):
     for calls in (seen["echo"], seen["script"]):
         assert min(calls["resumes"], calls["takeovers"], calls["ends"]["client_close"]) > 0
     assert min(seen["backends"].values()) > 0
+    for calls in (seen["sidecar"], seen["phone"]):
+        assert calls["ends"]["client_close"] > 0
 
 
 @pytest.mark.parametrize("guard", GUARDS)

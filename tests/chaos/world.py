@@ -8,9 +8,10 @@ from typing import NamedTuple
 import aiohttp
 
 from broker import open_store
-from stayline import StaylineError
+from stayline import StaylineError, sidecar
 from stayline_cli.local.stack import Node, local_stack
 from tests.chaos import witness
+from tests.chaos.caller import Caller
 from tests.chaos.history import History
 from tests.chaos.lost_writes import DETECTION_SECONDS
 from tests.chaos.sockets import raise_refusal
@@ -45,6 +46,8 @@ class World:
         self.pools = {pool: [] for pool in ("gateways", *models)}
         self.gateways, self.proxies, self.callers = self.pools["gateways"], [], []
         self.faults_done = False
+        self.entrances = []
+        """A proxy for each gateway, whose address stays the same when the gateway is replaced."""
         self.has_backends = "script" in models
         self._writes_in_doubt_until = 0
         self._resources = resources
@@ -64,6 +67,9 @@ class World:
         for pool, members in self.pools.items():
             proxies = [await self._new_proxy() for _ in range(_PROCESSES_PER_POOL)]
             members += await asyncio.gather(*(self._start_member(pool, proxy) for proxy in proxies))
+        self.entrances += [await enter(proxied(gateway.url)) for gateway in self.gateways]
+        urls = [entrance.url for entrance in self.entrances]
+        self.sidecar = await enter(sidecar(urls, link_timeout=2, resume_timeout=GRACE))
 
     @property
     def workers(self):
@@ -100,9 +106,13 @@ class World:
     async def replace(self, member):
         members = self.pools[member.pool]
         replacement = await self._start_member(member.pool, member.proxy)
-        members[members.index(member)] = replacement
+        members[index := members.index(member)] = replacement
+        if members is self.gateways:
+            self.entrances[index].aim_at(replacement.url)
 
     async def call(self, workload):
+        if not issubclass(workload, Caller):
+            return await workload(self, next(self._names)).run()
         self.callers.append(caller := workload(self, next(self._names)))
         try:
             await caller.run()
