@@ -20,12 +20,12 @@ voice: .venv/dev-voice redis
 test: lint redis
 	$(PYTEST) -n 4 --dist worksteal -m 'not slow and not download'
 
-# One of these tests can fill a core. Without OMP_NUM_THREADS, one model would use every core.
+# One slow test can fill a core. Without OMP_NUM_THREADS, one model would use every core.
 DOWNLOADS ?= download
 test-all: test
 	$(PYTEST) -n 2 --dist worksteal -m slow
 	@$(MAKE) --no-print-directory .venv/dev-voice
-	OMP_NUM_THREADS=1 $(PYTEST) -n 2 --dist loadfile -m '$(DOWNLOADS)'
+	OMP_NUM_THREADS=1 $(PYTEST) -n 4 --dist loadfile -m '$(DOWNLOADS)'
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -57,6 +57,8 @@ bench: .venv/dev-voice redis
 	$(BIN)/python -m bench.voice
 	$(BIN)/python -m bench.turns
 	$(BIN)/python -m bench.bots
+	$(BIN)/python -m bench.callers
+	$(BIN)/python -m bench.webrtc
 
 .venv/dev: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Stayline needs Python 3.11 or later" if sys.version_info < (3, 11) else 0)'

@@ -29,7 +29,7 @@ _OPTIONS = {
 _ALONE = "pipecat-alone"
 _TURNS = 2
 # A system holds its calls while this share of the answers starts within this many seconds of the
-# time that a single call takes.
+# slowest answer of a single call. The wait depends on the verdict of the framework's turn model.
 _PERCENTILE, _MAX_EXTRA_WAIT = 95, 0.5
 
 
@@ -71,7 +71,7 @@ async def _calling(url: str, count: int) -> AsyncIterator[list[Caller]]:
 
 
 async def _load(name: str, calls: int, single_wait: float | None) -> tuple[Row, float]:
-    """Return a row of the table, and the median wait for an answer."""
+    """Return a row of the table, and the longest wait for an answer."""
     async with _system(name) as (url, bots, _), _calling(url, calls) as callers:
         began, before = time.monotonic(), cpu_seconds(bots.pid)
         await asyncio.sleep(_TURNS * TURN_SECONDS + 1)
@@ -81,13 +81,13 @@ async def _load(name: str, calls: int, single_wait: float | None) -> tuple[Row, 
         row: Row = {
             "system": name,
             "calls": calls,
-            "held": "yes" if high < (single_wait or p50) + _MAX_EXTRA_WAIT else "no",
+            "held": "yes" if high < (single_wait or high) + _MAX_EXTRA_WAIT else "no",
             "wait p50 ms": round(p50 * 1000),
             f"wait p{_PERCENTILE} ms": round(high * 1000),
             "CPU ms/s": round(cpu * 1000),
             "memory MB": resident_bytes(bots.pid) >> 20,
         }
-        return row, p50
+        return row, max(waits)
 
 
 async def _silence(framework: str, number: signal.Signals) -> float:
