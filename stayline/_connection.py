@@ -32,6 +32,9 @@ class Connection:
         self.end_cause: events.SessionClosed | StaylineError | None = None
         self._dialer = dialer
         self._token = greeting.resume_token
+        self._earlier_token: str | None = None
+        """The token of a resume that was given up. It works again if that resume arrives late."""
+        self._was_replaced = False
         self._resume_timeout = resume_timeout
         self._keepalive = keepalive
         self._input = UnackedInput()
@@ -108,12 +111,25 @@ class Connection:
             self._stored.set()
 
     async def _resume(self) -> aiohttp.ClientWebSocketResponse:
+        was_replaced, self._was_replaced = self._was_replaced, False
+        tokens = [*filter(None, (None if was_replaced else self._token, self._earlier_token))]
+        while True:
+            try:
+                return await self._resume_with(tokens.pop(0))
+            except StaylineError as error:
+                if error.code != "invalid_resume_token":
+                    raise
+                if not tokens:
+                    raise _replaced() if was_replaced else error from None
+
+    async def _resume_with(self, token: str) -> aiohttp.ClientWebSocketResponse:
         request = events.SessionResume(
             session_id=self.session.id,
-            resume_token=self._token,
+            resume_token=token,
             last_received_server_event_seq=self._cursor.received,
         )
         socket, greeting = await self._dialer.resume(request, self._resume_timeout)
+        self._earlier_token = token if self._dialer.had_failures else None
         self._accept(greeting)
         return socket
 
@@ -123,7 +139,7 @@ class Connection:
             with suppress(MissedEvent, msgspec.DecodeError, aiohttp.ClientError, OSError):
                 while not socket.closed:
                     self._take(await socket.receive())
-                    if self.end_cause is not None:
+                    if self.end_cause is not None or self._was_replaced:
                         break
         finally:
             writing.cancel()
@@ -161,10 +177,11 @@ class Connection:
                 self._stored.set()
             case events.SessionClosed():
                 self.end_cause = event
+            case events.SessionReplaced() if self._earlier_token is not None:
+                self._was_replaced = True
+                return
             case events.SessionReplaced():
-                self.end_cause = SessionEnded(
-                    "session_replaced", "Another socket resumed the session"
-                )
+                self.end_cause = _replaced()
         self._inbox.append(event)
         self._arrived.set()
 
@@ -212,6 +229,10 @@ class Connection:
 
 _encode = msgspec.json.encode
 _decode_audio = msgspec.msgpack.Decoder(events.AudioDelta).decode
+
+
+def _replaced() -> SessionEnded:
+    return SessionEnded("session_replaced", "Another socket resumed the session")
 
 
 async def _wait_for(signal: asyncio.Event) -> None:

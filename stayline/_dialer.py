@@ -49,6 +49,8 @@ class Dialer:
         self._urls = urls
         self._link_timeout = link_timeout
         self._current = -1
+        self.had_failures = False
+        """Whether the last resume gave up on a gateway, which may still act on the request."""
 
     @property
     def gateway(self) -> str:
@@ -73,11 +75,13 @@ class Dialer:
         """Try the gateways in turn until `timeout`, starting after the gateway that failed."""
         loop = asyncio.get_running_loop()
         deadline, backoff = loop.time() + timeout, _MIN_BACKOFF
+        self.had_failures = False
         while True:
             for _ in self._urls:
                 try:
                     return await self._dial_next(request, reply_timeout=self._link_timeout)
                 except ConnectionFailed as failure:
+                    self.had_failures = True
                     if loop.time() >= deadline:
                         message = f"Could not resume within {timeout:g} s. {failure.message}"
                         raise ConnectionFailed(failure.code, message, retryable=True) from None

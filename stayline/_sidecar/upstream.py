@@ -78,6 +78,8 @@ class Upstream(Connection):
         envelope = _read_envelope(text)
         if envelope.type == "session.input_ack":
             return events.InputAck(client_event_seq=envelope.client_event_seq)
+        if envelope.type == "session.replaced" and self._earlier_token is not None:
+            return events.decode_server_event(text)
         return Forwarded(text=text, server_event_seq=envelope.server_event_seq)
 
     async def _resume(self) -> aiohttp.ClientWebSocketResponse:

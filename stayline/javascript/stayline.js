@@ -110,6 +110,8 @@ export class Call extends EventTarget {
   /** @type {Link | null} */
   #socket = null;
   #token = "";
+  /** The token of a resume that was given up. It works again if that resume arrives late. */
+  #earlierToken = "";
   #maxEventSize = 15 * 2 ** 20;
   /** @type {string[]} */
   #unstored = [];
@@ -233,21 +235,31 @@ export class Call extends EventTarget {
     throw failure;
   }
 
-  async #resume() {
+  async #resume(wasReplaced = false) {
+    const useEarlierToken = () => ([this.#token, this.#earlierToken] = [this.#earlierToken, ""]);
+    if (wasReplaced) useEarlierToken();
     this.#socket?.close();
     this.#socket = null;
     this.#emit("reconnecting", { gateway: this.gateway });
     const deadline = performance.now() + this.#options.resumeTimeout * 1000;
     for (let attempt = 0; !this.ending; attempt++) {
+      const token = this.#token;
       try {
-        return await this.#dial({
+        await this.#dial({
           type: "session.resume",
           session_id: this.session.id,
-          resume_token: this.#token,
+          resume_token: token,
           last_received_server_event_seq: this.#received,
         });
+        this.#earlierToken = attempt ? token : "";
+        return;
       } catch (error) {
         if (!(error instanceof StaylineError)) return this.#end("connection_failed");
+        if (error.code === "invalid_resume_token") {
+          if (!this.#earlierToken) return this.#end(wasReplaced ? "session_replaced" : error.code);
+          useEarlierToken();
+          continue;
+        }
         if (!TRY_ANOTHER.includes(error.code) || performance.now() > deadline) {
           return this.#end(error.code, error.retryable);
         }
@@ -365,6 +377,7 @@ export class Call extends EventTarget {
       this.#received = number;
       if (number - this.#acked >= ACK_EVERY) this.#acknowledge();
     }
+    if (event.type === "session.replaced" && this.#earlierToken) return void this.#resume(true);
     if (event.type === "session.updated") this.session = event.session;
     this.#emit(event.type, event);
     if (event.type === "session.replaced") this.#end("session_replaced");

@@ -4,18 +4,21 @@ import asyncio
 import base64
 import json
 import signal
+from contextlib import AsyncExitStack
 
 import openai
 import pytest
 
 import stayline
+from broker import Attachment
 from gateway.auth.keys import add_key
-from stayline import FunctionCall
+from stayline import FunctionCall, Text
 from stayline_cli.local.child import Child
 from stayline_cli.local.redis import free_port
 from stayline_cli.local.stack import STAYLINE
 from tests.support import command
 from tests.support.adapters import Puppet
+from tests.support.calls import ask
 from tests.support.proxy import proxied
 from tests.support.sound import noise
 from tests.support.waiting import lease_where, until
@@ -232,3 +235,33 @@ async def test_a_gateway_url_with_a_password_is_refused():
     with pytest.raises(stayline.StaylineError, match="user name or password"):
         async with stayline.sidecar("ws://user:secret@127.0.0.1:1"):
             pass
+
+
+@pytest.mark.parametrize("client", ["sidecar", "own"])
+async def test_a_resume_that_arrives_after_it_was_given_up_does_not_end_the_call(
+    site, store, proxy, monkeypatch, client
+):
+    # The late resume must arrive before the next socket has invalidated the old token.
+    monkeypatch.setattr(Attachment, "retire_old_token", lambda self: None)
+    await site.worker(puppet := Puppet())
+    puppet.play(Text("Yes"), None)
+    slow, good = await site.gateway(redis=proxy.url), await site.gateway()
+    async with proxied(good.url) as entrance, AsyncExitStack() as resources:
+        urls, enter = [entrance.url, slow.url], resources.enter_async_context
+        if client == "own":
+            call = await enter(stayline.connect(urls, model="test", link_timeout=0.4))
+        else:
+            call = await site.ga(url_of(await enter(stayline.sidecar(urls, link_timeout=0.4))))
+            await call.until("conversation.created")
+        (lease,) = [lease async for lease in store.sessions()]
+        proxy.stall()
+        entrance.cut()
+        await lease_where(store, lease.id, generation=2)
+        proxy.flow()
+        await lease_where(store, lease.id, generation=4, state="active")
+        if client == "own":
+            assert await ask(call, "Still there?") == "Yes"
+        else:
+            await call.say("Still there?")
+            await call.until("response.done")
+            assert not call.all("session.replaced")
