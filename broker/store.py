@@ -79,6 +79,8 @@ class Store:
         self.unreachable: set[int] = set()
         """The numbers of the shards that this gateway or worker cannot reach."""
         self.known_models: set[str] = set()
+        self.known_pools: set[str] = set()
+        """The known models whose latest worker was a pool's."""
         self._prefix = prefix
         self._where = f"{layout_key(prefix)} at {self.endpoint}"
         self._links: dict[tuple[int, str], SharedLink] = {}
@@ -278,8 +280,11 @@ class Store:
         return sorted(self.known_models)
 
     async def stored_models(self) -> list[str]:
-        fields = map(bytes.decode, await self.command("HKEYS", self.reachable()[0].shard))
-        return sorted(f.removeprefix("model:") for f in fields if f.startswith("model:"))
+        fields = {*map(bytes.decode, await self.command("HKEYS", self.reachable()[0].shard))}
+        models = sorted(f.removeprefix("model:") for f in fields if f.startswith("model:"))
+        self.known_pools -= {*models}
+        self.known_pools |= {model for model in models if f"pool:{model}" in fields}
+        return models
 
 
 async def _with_retries(call: Callable[[], Awaitable[_T]]) -> _T:

@@ -14,7 +14,9 @@ from stayline._contexts import (
     InterruptContext,
     LoadContext,
     PlaybackContext,
+    Pool,
     Progress,
+    RequestContext,
     ResponseContext,
     RestoreContext,
     Session,
@@ -49,6 +51,7 @@ from stayline._errors import (
     SessionEnded,
     StaylineError,
 )
+from stayline._pools import PoolAdapter
 
 if TYPE_CHECKING:
     from stayline._client import Call, connect
@@ -92,7 +95,10 @@ __all__ = [
     "LoadContext",
     "Modality",
     "PlaybackContext",
+    "Pool",
+    "PoolAdapter",
     "Progress",
+    "RequestContext",
     "ResponseContext",
     "RestoreContext",
     "Role",

@@ -1,12 +1,27 @@
 """The context objects that adapter methods receive. Releases may add fields but not remove them."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
 from stayline._audio import Audio
 from stayline._conversation import FunctionCall, Item, Modality, Settings, Tool, ToolChoice, Usage
+
+
+class Pool(Protocol):
+    """One call's access to a pool, whose workers run a `PoolAdapter`."""
+
+    def request(self, payload: bytes) -> AsyncGenerator[bytes]:
+        """Send a request, and yield its outputs. Closing the generator cancels the request.
+
+        Use `stayline.engine.pack` for a payload with tensors. If the pool's worker is lost before
+        the first output, the request is sent again, so it may run twice.
+
+        Raises:
+            StaylineError: `pool_unavailable`, `pool_interrupted` if the worker was lost after the
+                first output, `payload_too_large`, or the error that the pool's adapter raised.
+        """
 
 
 class Session(Protocol):
@@ -27,6 +42,14 @@ class Session(Protocol):
     @property
     def conversation(self) -> Sequence[Item]:
         """All items in order, except the item of the running response."""
+
+    def pool(self, name: str, *, sticky: bool = False, timeout: float = 5) -> Pool:
+        """Return this call's access to the pool whose workers have `--model=NAME`.
+
+        A request takes a slot in the pool, and waits up to `timeout` seconds for one. The slot is
+        freed a second after the last request. With `sticky`, the call keeps the slot, and so the
+        pool's state for the call, until the call ends.
+        """
 
     # The methods below let an adapter act first. Call them on the worker's event loop, from any
     # task. What they do before the next `await` is stored together, or not at all.
@@ -156,6 +179,14 @@ class ResponseContext(SessionContext, frozen=True, kw_only=True):
     """The words to say, if the adapter passed them to `Session.create_response`."""
     note_first_token: Callable[[], None] = _ignore
     """Call this at the model's first token, if output comes later, to time the turn's stages."""
+
+
+class RequestContext(SessionContext, frozen=True, kw_only=True):
+    """The argument of `PoolAdapter.handle`. `session` is the pool's own session for one call."""
+
+    request_id: str
+    """Unique within the session. A request that is sent again gets a new id."""
+    payload: bytes
 
 
 class InterruptContext(SessionContext, frozen=True, kw_only=True):

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import click
 from yarl import URL
 
+from broker.schema.keys import MODEL_NAME
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 PORT = click.IntRange(0, 65535)
@@ -100,7 +102,7 @@ class ModelName(click.ParamType[str]):
     name = "name"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not re.fullmatch(r"[\w./:@+-]{1,128}", value):
+        if not re.fullmatch(MODEL_NAME, value):
             self.fail(f"{value!r} must be 1 to 128 letters, digits or _ . / : @ + -", param, ctx)
         return str(value)
 

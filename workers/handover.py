@@ -11,7 +11,7 @@ import anyio
 from broker import Store
 from stayline import StaylineError
 from workers.session import caches
-from workers.session.runtime import Runtime
+from workers.session.base_runtime import BaseRuntime
 from workers.slots import Slots
 
 _MAX_PARALLEL_MOVES = 4
@@ -27,7 +27,7 @@ class Handover:
     def __init__(self, slots: Slots, store: Store) -> None:
         self._moved = self._left_waiting = 0
         self._is_finishing = False
-        self._moves: dict[Runtime, asyncio.Task[bool]] = {}
+        self._moves: dict[BaseRuntime, asyncio.Task[bool]] = {}
         self._slots = slots
         self._store = store
 
@@ -59,7 +59,7 @@ class Handover:
         while self._slots.runtimes:
             await asyncio.sleep(_POLL)
 
-    def _held(self) -> list[Runtime]:
+    def _held(self) -> list[BaseRuntime]:
         return [runtime for runtime in self._slots.runtimes if runtime.claim.loss is None]
 
     async def _move_all(
@@ -86,7 +86,7 @@ class Handover:
                 await asyncio.sleep(_POLL)
         done.cancel()
 
-    async def _move(self, runtime: Runtime) -> bool:
+    async def _move(self, runtime: BaseRuntime) -> bool:
         if runtime.claim.loss is not None:
             return False
         session_id = runtime.claim.session_id
@@ -104,5 +104,5 @@ class Handover:
         return False
 
 
-async def _hand_over(runtime: Runtime, cache_timeout: float) -> None:
+async def _hand_over(runtime: BaseRuntime, cache_timeout: float) -> None:
     await runtime.claim.guarded(partial(runtime.hand_over, cache_timeout))

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import structlog
 
-from stayline import Adapter, Agent, Capabilities, LoadContext, StaylineError
+from stayline import Adapter, Agent, Capabilities, LoadContext, PoolAdapter, StaylineError
 from workers.session import hooks
 from workers.user_code import describe, import_file
 
@@ -23,6 +23,9 @@ BUILT_IN = {
     "echo": "workers.adapters.echo:Echo",
     "parrot": "workers.adapters.parrot:Parrot",
     "voice": "workers.adapters.voice:Voice",
+    "stt": "workers.adapters.voice.stage_pools:SttPool",
+    "chat": "workers.adapters.voice.stage_pools:ChatPool",
+    "tts": "workers.adapters.voice.stage_pools:TtsPool",
     "relay": "workers.adapters.relay:Relay",
     "pipecat": "workers.adapters.frameworks.pipecat:Pipecat",
     "livekit": "workers.adapters.frameworks.livekit:LiveKit",
@@ -30,6 +33,7 @@ BUILT_IN = {
 }
 CHOICES = f"{', '.join(BUILT_IN)}, package.module:Class or file.py:Class"
 
+_BASES = (Adapter, Agent, PoolAdapter)
 _OWN_PACKAGES = ("stayline", "stayline_cli", "broker", "gateway", "workers")
 
 
@@ -89,7 +93,7 @@ def _find(spec: str) -> type[Adapter] | type[Agent]:
         raise _error(f"Cannot import {source}: {describe(error)}") from None
     cls = getattr(module, name, None)
     if not _is_adapter(cls):
-        found = [n for n, v in vars(module).items() if _is_adapter(v) and v not in (Adapter, Agent)]
+        found = [n for n, v in vars(module).items() if _is_adapter(v) and v not in _BASES]
         raise _error(
             f"{source} has no subclass of stayline.Adapter named {name!r}. "
             f"It has: {', '.join(found) or 'none'}"
@@ -110,6 +114,8 @@ def _check_methods(cls: type[Adapter]) -> None:
         raise _error(f"{cls.__name__} needs `async def respond`, which must `yield` its chunks")
     if inspect.isgeneratorfunction(cls.respond):
         raise _error(f"{cls.__name__}.respond must be `async def`")
+    if issubclass(cls, PoolAdapter) and inspect.iscoroutinefunction(cls.handle):
+        raise _error(f"{cls.__name__}.handle must `yield` its outputs")
     for name in hooks.COMMON_NAMES:
         if hooks.only_shares_name(cls, name):
             wanted = f"async def {name}{inspect.signature(getattr(Adapter, name))}"

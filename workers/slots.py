@@ -15,7 +15,7 @@ from broker.sessions.claim import Claim
 from broker.sessions.model_queue import ModelQueue, Offer
 from stayline import StaylineError
 from workers.metrics import CLAIMS, QUEUE_WAIT, SESSIONS, SLOTS
-from workers.session.runtime import Runtime
+from workers.session.base_runtime import BaseRuntime
 
 _log = structlog.get_logger()
 
@@ -26,14 +26,14 @@ class Slots:
     def __init__(
         self,
         broker: Broker,
-        new_runtime: Callable[[Claim], Runtime],
+        new_runtime: Callable[[Claim], BaseRuntime],
         tasks: TaskGroup,
         count: int,
         *,
         is_turn_based: bool,
     ) -> None:
         assert broker.queue is not None, "only a worker has slots"
-        self.runtimes: list[Runtime] = []
+        self.runtimes: list[BaseRuntime] = []
         self.queue: ModelQueue = broker.queue
         self._broker = broker
         self._new_runtime = new_runtime
@@ -42,7 +42,7 @@ class Slots:
         self._is_turn_based = is_turn_based
         self._open = False
         self._claiming = asyncio.Lock()
-        self._probation: dict[Runtime, float] = {}
+        self._probation: dict[BaseRuntime, float] = {}
         SLOTS.set(count)
         BACKLOG.labels("model").set_function(lambda: sum(r.backlog for r in self.runtimes))
 
@@ -120,7 +120,7 @@ class Slots:
         SESSIONS.inc()
         self._tasks.start_soon(self._run, runtime)
 
-    async def _run(self, runtime: Runtime) -> None:
+    async def _run(self, runtime: BaseRuntime) -> None:
         try:
             await runtime.claim.guarded(runtime.run)
         finally:

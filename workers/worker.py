@@ -13,14 +13,19 @@ from broker import Broker
 from broker.concurrency.background_tasks import ends_task, keep_running
 from broker.fleet.members import Ack, Order
 from broker.schema.member import State
+from broker.sessions.claim import Claim
 from stayline import Adapter, EngineDead, LoadContext
 from workers.audio.end_of_turn import EndOfTurn
 from workers.audio.vad import Choice, Detector
 from workers.handover import Handover
+from workers.pools.client import PoolClient
+from workers.pools.messages import DIALECT as POOL_DIALECT
+from workers.session.base_runtime import BaseRuntime, Blame
 from workers.session.caches import MAX_CACHE_SIZE
 from workers.session.command_loop import TurnModels
 from workers.session.hooks import overrides, version_of
-from workers.session.runtime import Blame, Runtime
+from workers.session.pool_runtime import PoolRuntime
+from workers.session.runtime import Runtime
 from workers.session.watchdog import Step, Watchdog
 from workers.slots import Slots
 
@@ -56,15 +61,12 @@ class Worker:
         self._settings = settings
         self._tasks = tasks
         self._watchdog = Watchdog(settings.step_timeout)
-        new_runtime = partial(
-            Runtime,
-            adapter,
-            self._watchdog,
-            models=TurnModels(Detector(settings.vad), settings.end_of_turn),
-            max_cache_size=settings.max_cache_size,
-        )
+        self._turn_models = TurnModels(Detector(settings.vad), settings.end_of_turn)
+        self._pools = PoolClient(broker, tasks, self._watchdog.paused)
         is_turn_based = not adapter.capabilities.proactive
-        self._slots = Slots(broker, new_runtime, tasks, settings.slots, is_turn_based=is_turn_based)
+        self._slots = Slots(
+            broker, self._new_runtime, tasks, settings.slots, is_turn_based=is_turn_based
+        )
         self._slots.queue.weight = broker.member.weight = settings.weight
         broker.member.adapter_version = version_of(adapter)
         self._state: State = "serving"
@@ -79,6 +81,14 @@ class Worker:
         tasks.start_soon(keep_running, self._slots.run)
         tasks.start_soon(keep_running, self._watch_steps)
         tasks.start_soon(keep_running, self._watch_health)
+
+    def _new_runtime(self, claim: Claim) -> BaseRuntime:
+        adapter, max_cache_size = self._adapter, self._settings.max_cache_size
+        if claim.lease.dialect == POOL_DIALECT:
+            return PoolRuntime(adapter, self._watchdog, claim, self._pools, max_cache_size)
+        return Runtime(
+            adapter, self._watchdog, claim, self._turn_models, self._pools, max_cache_size
+        )
 
     @property
     def healthy(self) -> bool:

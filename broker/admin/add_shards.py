@@ -6,11 +6,13 @@ moves to another shard, because the session's id contains the shard's number.
 
 import asyncio
 from collections.abc import Callable
+from typing import get_args
 
 from msgspec.structs import replace
 
 from broker.fleet import members
 from broker.schema.layout import counts
+from broker.schema.member import Role
 from broker.store import Store
 from stayline import StaylineError
 
@@ -41,5 +43,5 @@ async def grow(
 
 
 async def _not_ready(store: Store, shards: int) -> list[str]:
-    listed = [*await members.list_live(store, "gateway"), *await members.list_live(store, "worker")]
+    listed = [one for role in get_args(Role) for one in await members.list_live(store, role)]
     return [entry.member.name for entry in listed if entry.member.shards < shards]

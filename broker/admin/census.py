@@ -13,6 +13,7 @@ from broker.store import Store
 
 class ModelCensus(Struct, frozen=True, kw_only=True):
     model: str
+    is_pool: bool = False
     sessions: dict[str, int]
     slots: int
     """Counts only the workers that are in the `serving` state."""
@@ -56,6 +57,7 @@ async def _count(store: Store, model: str, workers: list[Listed]) -> ModelCensus
     detached = sum(shard.detached for shard in shards)
     return ModelCensus(
         model=model,
+        is_pool=model in store.known_pools,
         sessions={
             "active": max(sum(worker.sessions for worker in own) - detached, 0),
             "detached": detached,

@@ -22,6 +22,7 @@ _ERRORS = {
     "taken": ("taken", "The session is no longer waiting for a worker"),
     "state_lost": ("state_lost", "Redis has lost writes of this session"),
     "model_not_found": ("model_not_found", "No worker has served that model"),
+    "is_pool": ("model_not_allowed", "That model is a pool, which this tenant's keys do not name"),
 }
 _SCRIPT_PROBLEMS = {
     r"unexpected symbol near '#'|Invalid flag: allow-": (

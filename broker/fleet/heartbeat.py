@@ -94,6 +94,7 @@ class ShardHeartbeat:
                 timeout_ms=milliseconds(self._current_timeout()),
                 description=msgspec.json.encode(member).decode(),
                 model=member.model,
+                is_pool=member.is_pool or None,
                 reconnected=self._failed or None,
             )
             keys = [*shard.of_fleet, shard.feed(process), shard.orders(process)]

@@ -38,7 +38,7 @@ class Liveness:
         self._store = store
         self._process = process
         self._member = member
-        self._stall_limit = stall_limit
+        self.stall_limit = stall_limit
         self._main_loop = asyncio.get_running_loop()
         self._thread_loop = asyncio.new_event_loop()
         self._probe_sent_at: float | None = None
@@ -68,7 +68,7 @@ class Liveness:
         Code that holds the GIL stops the heartbeat thread too. Without a longer timeout, each
         worker that ran the same code would be declared dead in turn.
         """
-        wanted = min(2 * seconds, self._stall_limit)
+        wanted = min(2 * seconds, self.stall_limit)
         if wanted > self.timeout:
             self._longer_timeout = max(wanted, self._current_timeout())
             self._longer_until = time.monotonic() + _LONGER_TIMEOUT_SECONDS
@@ -142,7 +142,7 @@ class Liveness:
         await gather_available(heartbeat.beat() for heartbeat in self._heartbeats)
 
     def _describe(self) -> Member | None:
-        if (stalled := self._measure_stall()) > self._stall_limit or self._leaving.is_set():
+        if (stalled := self._measure_stall()) > self.stall_limit or self._leaving.is_set():
             return None
         self._member.stalled_ms = milliseconds(stalled)
         return self._member

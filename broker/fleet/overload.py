@@ -40,14 +40,16 @@ class _Tick:
 
 
 class OverloadGuard:
-    def __init__(self, limit: float | None) -> None:
+    def __init__(self, limit: float | None, *, has_metrics: bool = True) -> None:
         self._limit = limit or math.inf
         self._tick = _Tick()
         self._ticks: deque[_Tick] = deque(maxlen=_WINDOW_TICKS)
         self._since_lag = self._since_admission = _LAG_TICKS
         self._queue = asyncio.Lock()
         self._waiting = 0
-        LAGGING.set_function(lambda: self.is_lagging)
+        self._has_metrics = has_metrics
+        if has_metrics:
+            LAGGING.set_function(lambda: self.is_lagging)
 
     def note_writes(self, calls: list[str], delay: float) -> None:
         """Record one stored write for each of these sessions, delayed by up to `delay` seconds."""
@@ -61,7 +63,9 @@ class OverloadGuard:
         while True:
             due = time.monotonic() + _TICK
             await asyncio.sleep(_TICK)
-            LOOP_LAG.observe(loop_lag := max(time.monotonic() - due, 0))
+            loop_lag = max(time.monotonic() - due, 0)
+            if self._has_metrics:
+                LOOP_LAG.observe(loop_lag)
             self.end_tick(loop_lag)
 
     def end_tick(self, loop_lag: float) -> None:

@@ -4,7 +4,7 @@ import random
 import re
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import anyio
 import structlog
@@ -57,9 +57,14 @@ class Broker:
         self._background = BackgroundTasks(_log_failure)
         tasks.start_soon(self._cancel_background_on_exit)
         self._liveness = liveness
-        model, spawn = member.model, self._background.start
+        self.spawn = spawn = self._background.start
+        """Runs a job until it ends, or until this process leaves the fleet."""
+        model = member.model
         self.registry = Registry(store, process, "generation" if model is None else "term", spawn)
-        self.overload = overload = OverloadGuard(max_lag)
+        # A pool client shares its process, and so its metrics, with a worker.
+        has_metrics = member.role != "pool_client"
+        self.overload = overload = OverloadGuard(max_lag, has_metrics=has_metrics)
+        self._rewrite_window = rewrite_window
         self.queue: ModelQueue | None = None
         if model:
             self.queue = ModelQueue(store, process, model, self.registry, overload, self._services)
@@ -80,8 +85,20 @@ class Broker:
         )
         tasks.start_soon(keep_running, self.registry.run)
         tasks.start_soon(keep_running, overload.watch)
-        BACKLOG.labels("redis").set_function(
-            lambda: sum(holder.writer.unstored_bytes for holder in self.registry)
+        if has_metrics:
+            BACKLOG.labels("redis").set_function(
+                lambda: sum(holder.writer.unstored_bytes for holder in self.registry)
+            )
+
+    def join_as_pool_client(self) -> AbstractAsyncContextManager["Broker"]:
+        """Join the fleet a second time, so that this worker can open sessions on pools."""
+        return join(
+            self.store,
+            self.member.name,
+            liveness_timeout=self._liveness.timeout,
+            stall_limit=self._liveness.stall_limit,
+            rewrite_window=self._rewrite_window,
+            role="pool_client",
         )
 
     async def _cancel_background_on_exit(self) -> None:
@@ -123,6 +140,7 @@ class Broker:
         displaceable: bool = False,
         webhooks: bool = False,
         traceparent: str | None = None,
+        allows_pool: bool = False,
     ) -> Attachment:
         """Create a session and add it to the model's queue. Return without waiting for a worker.
 
@@ -155,6 +173,7 @@ class Broker:
                 displaceable=displaceable or None,
                 webhooks=webhooks,
                 traceparent=traceparent,
+                allows_pool=allows_pool or None,
             )
             if timeouts.transcript_ttl:
                 call.transcript_ttl_ms = milliseconds(timeouts.transcript_ttl)
@@ -289,6 +308,8 @@ async def join(
     slots: int | None = None,
     rewrite_window: float = 5.0,
     max_lag: float | None = None,
+    is_pool: bool = False,
+    role: Role | None = None,
 ) -> AsyncIterator[Broker]:
     """Join the fleet until the block exits: as a worker if `model` is given, else as a gateway.
 
@@ -299,12 +320,16 @@ async def join(
     if not re.fullmatch(r"[\w.-]{1,128}", name):
         raise StaylineError("invalid_name", "A process's name holds only letters, digits and _ . -")
     process = new_process_id(name)
-    role: Role = "gateway" if model is None else "worker"
+    role = role or ("gateway" if model is None else "worker")
     member = Member(
         name=name, role=role, version=__version__, state="serving", model=model, slots=slots
     )
     member.shards, member.features = len(store.shards), [*layout.FEATURES]
-    await warn_of_eviction(store)
+    if is_pool:
+        layout.require_newest(store.layout, "A pool")
+        member.is_pool = True
+    if role != "pool_client":
+        await warn_of_eviction(store)
     stall_limit = stall_limit or liveness_timeout / 2
     liveness = Liveness(store, process, member, liveness_timeout, stall_limit)
     async with liveness.running(), anyio.create_task_group() as tasks:

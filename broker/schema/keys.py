@@ -6,6 +6,7 @@ import secrets
 from broker.schema.lease import Counter, Route
 from stayline import StaylineError
 
+MODEL_NAME = r"[\w./:@+-]{1,128}"
 _SESSION_ID = re.compile(r"sess_(0|[1-9][0-9]{0,3})_[0-9a-f]{24}")
 
 

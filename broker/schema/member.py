@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Role = Literal["gateway", "worker"]
+Role = Literal["gateway", "worker", "pool_client"]
+"""A `pool_client` is the second member of a worker that opens sessions on pools."""
 State = Literal["serving", "draining", "falling_asleep", "asleep", "hung", "dead"]
 
 
@@ -16,6 +17,7 @@ class Member(Struct, kw_only=True, omit_defaults=True):
     version: str
     state: str
     model: str | None = None
+    is_pool: bool = False
     slots: int | None = None
     adapter_version: str | None = None
     weight: float | None = None

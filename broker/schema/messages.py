@@ -30,6 +30,7 @@ class Heartbeat(Message, kw_only=True):
     timeout_ms: int
     description: str
     model: str | None
+    is_pool: bool | None = None
     channel: str | None = None
     reconnected: bool | None = None
 
@@ -128,6 +129,7 @@ class Open(ControlCall, kw_only=True):
     transcript_ttl_ms: int | None = None
     webhooks: bool = False
     traceparent: str | None = None
+    allows_pool: bool | None = None
 
 
 class Claim(ControlCall, kw_only=True):

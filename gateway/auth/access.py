@@ -86,13 +86,23 @@ class Access:
         if not (hosts is None or host in hosts or is_loopback(host)):
             raise StaylineError("forbidden", "This host name requires --keys or --allow-host")
 
+    async def models_of(self, caller: Caller) -> list[str]:
+        return [*filter(caller.may_use, self._visible(caller, await self._store.models()))]
+
+    def _visible(self, caller: Caller, models: list[str]) -> list[str]:
+        """Leave out the pools, unless the caller's tenant names them."""
+        hidden = self._store.known_pools - {*(caller.rights.models or ())}
+        return [model for model in models if model not in hidden]
+
     async def model_for(self, caller: Caller, requested: str | None) -> str:
-        known = self._store.known_models
-        served = sorted(known) if requested in known else await self._store.models()
+        if requested not in (served := self._visible(caller, sorted(self._store.known_models))):
+            served = self._visible(caller, await self._store.models())
         fallback = (caller.grant and caller.grant.model) or self._settings.default_model
         model = requested if requested in served else fallback or requested
         if model not in served or model is None:
             problem = f"No worker has served the model {model!r}" if model else "No model was given"
+            if model in self._store.known_pools:
+                problem = f"{model!r} is a pool, which only a tenant whose keys name it may call"
             usable = ", ".join(filter(caller.may_use, served)) or "none yet"
             raise StaylineError("model_not_found", f"{problem}. Models: {usable}")
         if not caller.may_use(model):

@@ -46,8 +46,7 @@ class Rest:
     async def models(self, _: web.Request, caller: Caller) -> web.Response:
         data = [
             {"id": name, "object": "model", "created": 0, "owned_by": "stayline"}
-            for name in await self._store.models()
-            if caller.may_use(name)
+            for name in await self._access.models_of(caller)
         ]
         return web.json_response({"object": "list", "data": data})
 

@@ -81,6 +81,7 @@ class Handshake:
                 displaceable=True,
                 webhooks=settings.webhook is not None,
                 traceparent=traceparent,
+                allows_pool=model in (caller.rights.models or ()),
             )
             attributes["session.id"] = attachment.session_id
         return attachment

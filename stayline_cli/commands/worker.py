@@ -4,6 +4,7 @@ import anyio
 import click
 
 from broker import join
+from stayline import PoolAdapter
 from stayline_cli.flags import COUNT, ModelName, Percent, Seconds, adapter_options, flag
 from stayline_cli.server import Server, ServerFlags, server_flags
 from workers import loader
@@ -96,6 +97,7 @@ def worker(
                     slots=slots,
                     rewrite_window=flags.rewrite_window,
                     max_lag=flags.max_lag,
+                    is_pool=isinstance(built, PoolAdapter),
                 ) as broker,
                 anyio.create_task_group() as tasks,
             ):

@@ -6,17 +6,19 @@ import { count, duration } from "./words.js";
 
 /** @param {Fleet} fleet */
 export function showFleet({ here, gateways, workers, models }) {
+  // A pool's sessions belong to calls that are already counted.
+  const called = models.filter((model) => !model.is_pool);
   /** @param {(model: ModelCensus) => number} figure */
-  const total = (figure) => models.reduce((sum, model) => sum + figure(model), 0);
+  const total = (figure) => called.reduce((sum, model) => sum + figure(model), 0);
   const active = total((model) => model.sessions.active);
   const detached = total((model) => model.sessions.detached);
   const queued = total((model) => model.sessions.queued);
   const slots = total((model) => model.slots);
   const share = slots ? `${Math.round((100 * (active + detached)) / slots)}%` : "–";
-  const wait = Math.max(0, ...models.map((model) => model.longest_wait_ms));
+  const wait = Math.max(0, ...called.map((model) => model.longest_wait_ms));
   show(
     $("totals"),
-    tile("Active calls", active, `on ${count(models.length, "model")}`),
+    tile("Active calls", active, `on ${count(called.length, "model")}`),
     tile("Detached", detached, "waiting for their client", detached > 0),
     tile("Queued", queued, queued ? `for up to ${duration(wait)}` : "queue is empty", queued > 0),
     tile("Slots in use", share, `${active + detached} of ${slots}`),

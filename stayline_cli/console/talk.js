@@ -31,8 +31,9 @@ let wasJustPressed = false;
 /** @param {Fleet} latest */
 export function offerCalls(latest) {
   fleet = latest;
-  const selected = model.value || fleet.models.find(({ slots }) => slots)?.model;
-  const options = fleet.models.map((one) => h("option", { value: one.model }, one.model));
+  const models = fleet.models.filter((one) => !one.is_pool);
+  const selected = model.value || models.find(({ slots }) => slots)?.model;
+  const options = models.map((one) => h("option", { value: one.model }, one.model));
   show(model, options);
   if (selected) model.value = selected;
   key.hidden = !fleet.needs_key;

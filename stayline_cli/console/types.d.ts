@@ -25,6 +25,7 @@ interface WorkerMember extends Member {
 
 interface ModelCensus {
   model: string;
+  is_pool: boolean;
   sessions: { active: number; detached: number; queued: number };
   slots: number;
   longest_wait_ms: number;

@@ -80,7 +80,10 @@ class OpenAiServer:
             )
         if answer is STALL:
             await self._stall(request)
-        return await self._stream(request, answer) if isinstance(answer, list) else answer
+        try:
+            return await self._stream(request, answer) if isinstance(answer, list) else answer
+        except ConnectionError:
+            raise asyncio.CancelledError from None
 
     def _default_answer(self, path, body):
         if path == "transcriptions":

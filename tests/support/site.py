@@ -11,6 +11,7 @@ from broker import Timeouts, join, open_store
 from gateway.auth.keys import Keys
 from gateway.server import Gateway
 from gateway.settings import GatewaySettings
+from stayline import PoolAdapter
 from stayline_cli.listening import listening
 from tests.support.wire import Wires
 from workers.worker import Worker, WorkerSettings
@@ -49,6 +50,7 @@ class Site(Wires):
             yield
 
         membership = {"model": model, "slots": chosen.slots, "max_lag": max_lag}
+        membership["is_pool"] = isinstance(adapter, PoolAdapter)
         return await self._tasks.start(self._run, "worker", redis, serve, membership)
 
     async def use_layout(self, version):

@@ -16,10 +16,12 @@ from stayline import (
     InputContext,
     InputTranscript,
     Item,
+    Pool,
     Progress,
     ResponseContext,
     SessionContext,
     Settings,
+    StaylineError,
     Text,
     TranscriptionContext,
     Usage,
@@ -80,6 +82,10 @@ class SimulatedSession:
         self._adapter = adapter
         self._speech = join([speech], adapter.capabilities.input_format)
         self._live: list[Audio | Item] = []
+
+    def pool(self, name: str, *, sticky: bool = False, timeout: float = 5) -> Pool:
+        message = f"check-adapter runs no fleet, so it cannot check an adapter that uses {name!r}"
+        raise StaylineError("pool_unavailable", message)
 
     def create_response(
         self, *, text: str | None = None, instructions: str | None = None, once: str | None = None

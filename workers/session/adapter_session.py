@@ -24,6 +24,7 @@ from stayline import (
 from stayline.engine import FrameAdapter
 from workers.audio.conversion import join
 from workers.dialogue.dialogue import UndecidedInput
+from workers.pools.call_pools import CallPools
 from workers.session.commit_builder import CommitBuilder
 from workers.session.hooks import overrides
 from workers.session.responder import Request
@@ -49,8 +50,9 @@ class AdapterSession(SessionHandle):
         commits: CommitBuilder,
         claim: Claim,
         wake: Callable[[], None],
+        pools: CallPools,
     ) -> None:
-        super().__init__(commits, claim, wake)
+        super().__init__(commits, claim, wake, pools)
         self._adapter = adapter
         self._watchdog = watchdog
         self._notified_settings: Settings | None = self.settings

@@ -13,6 +13,7 @@ from workers.audio.vad import Detector, Scored, Scorer
 from workers.dialects.commands import Interruption
 from workers.dialects.responses import Ending
 from workers.metrics import TAKEOVERS
+from workers.pools.call_pools import CallPools
 from workers.session.adapter_session import AdapterSession
 from workers.session.caches import receive_cache
 from workers.session.commit_builder import CommitBuilder
@@ -55,9 +56,11 @@ class CommandLoop:
         commits: CommitBuilder,
         inbox: Inbox,
         models: TurnModels,
+        pools: CallPools,
     ) -> None:
         self.dialogue = commits.dialogue
-        self.session = session = AdapterSession(adapter, watchdog, commits, claim, self._wake)
+        session = AdapterSession(adapter, watchdog, commits, claim, self._wake, pools)
+        self.session = session
         self.responder = Responder(
             adapter, watchdog, claim, self.dialogue, session, inbox, commits.timer
         )

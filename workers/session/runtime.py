@@ -1,59 +1,45 @@
-"""Runs one session on this worker, from its claim until its slot is free again."""
+"""Runs one call on this worker, from its claim until its slot is free again."""
 
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import Literal
-
-import structlog
 
 from broker import Loss
-from broker.concurrency.background_tasks import Job
 from broker.concurrency.backoff import Backoff
 from broker.sessions.claim import Claim
 from stayline import Adapter, EngineDead, StaylineError
 from workers.metrics import TAKEOVERS
-from workers.session import caches
+from workers.pools.call_pools import CallPools
+from workers.pools.client import PoolClient
+from workers.session.base_runtime import STOP_TIMEOUT, BaseRuntime
 from workers.session.command_loop import CommandLoop, TurnModels
 from workers.session.commit_builder import CommitBuilder
-from workers.session.hooks import overrides
 from workers.session.inbox import Inbox
 from workers.session.responder import CANCEL_TIMEOUT
 from workers.session.watchdog import Watchdog
 from workers.state import checkpoint
 
-_log = structlog.get_logger()
-
-Blame = Literal["hung", "crashed"] | None
-
-_STOP_TIMEOUT = 0.5
 _SNAPSHOT_TIMEOUT = 5.0
 
 
-class Runtime:
-    """Uses plain tasks, because a task group would hang on an adapter that ignores cancellation."""
-
+class Runtime(BaseRuntime):
     def __init__(
         self,
         adapter: Adapter,
         watchdog: Watchdog,
         claim: Claim,
         models: TurnModels,
+        pools: PoolClient,
         max_cache_size: int,
     ) -> None:
-        self.claim = claim
-        self._adapter = adapter
-        self._watchdog = watchdog
+        super().__init__(adapter, watchdog, claim, max_cache_size)
+        self._pools = pools
         self._inbox = Inbox(claim.lease.dialect, claim.lease.commands_checkpointed, claim.fail)
         self._models = models
-        self._max_cache_size = max_cache_size if overrides(adapter, "export_cache") else 0
         self._loop: CommandLoop | None = None
-        self._lost: asyncio.Future[Loss] = asyncio.get_running_loop().create_future()
-        self._log = _log.bind(session=claim.session_id, term=claim.fence.number)
         # Read `commands_applied` now. Later reads of the lease may include this term's commits.
         serve = partial(self._serve, claim.lease.commands_applied)
         self._task = asyncio.create_task(claim.guarded(serve))
-        self._saving: list[asyncio.Task[None]] = []
         claim.listen(self._inbox.deliver, self._on_loss)
 
     @property
@@ -73,7 +59,6 @@ class Runtime:
         return self._inbox.waiting_bytes
 
     async def run(self) -> None:
-        """Wait until the session has left this worker and the adapter has freed its state."""
         try:
             loss = await asyncio.shield(self._lost)
         finally:
@@ -81,8 +66,7 @@ class Runtime:
             ending = [*self._halt(), self._task, *self._saving]
             for task in (self._task, *self._saving):
                 self._watchdog.stop(task)
-        reason = "moved" if loss.kind in ("replaced", "dropped") else loss.reason
-        self._log.info("session left", reason=reason)
+        reason = self._note_leaving(loss)
         if self._loop is not None:
             context = self._loop.session.close_context(reason, self.claim.lease, requests)
             if self._watchdog.is_probing(self.claim.session_id):
@@ -91,38 +75,21 @@ class Runtime:
                     self._watchdog.stop(task)
             await asyncio.wait(ending, timeout=CANCEL_TIMEOUT)
             await self._loop.session.notify_close(context)
+            await self._loop.session.pools.close(has_moved=reason == "moved")
 
     async def hand_over(self, cache_timeout: float) -> None:
-        """Stop, store a fresh checkpoint, and put the session at the head of its queue."""
         ending, loop = self._halt(), self._loop
         if loop is not None and (loop.takes_snapshots or self._max_cache_size):
-            _, busy = await asyncio.wait([self._task, *ending], timeout=_STOP_TIMEOUT)
+            _, busy = await asyncio.wait([self._task, *ending], timeout=STOP_TIMEOUT)
             # If the adapter is still busy, keep its last snapshot and the input since then.
             if not busy and loop.takes_snapshots:
                 await self._save(partial(loop.session.take_snapshot, "drain"), _SNAPSHOT_TIMEOUT)
             if not busy and self._max_cache_size:
                 await self._store_checkpoint()
-                cache, size = self.claim.cache, self._max_cache_size
-                send = partial(caches.send_cache, self._adapter, loop.session, cache, size)
-                await self._save(partial(send, cache_timeout), cache_timeout + _STOP_TIMEOUT)
+                await self._send_cache(loop.session, cache_timeout)
         await self._store_checkpoint()
         with suppress(StaylineError):
             await self.claim.let_go()
-
-    async def give_up(self, blame: Blame) -> None:
-        """Release the session without calling the adapter, which has hung or died."""
-        self._halt()
-        await self._store_checkpoint()
-        with suppress(StaylineError):
-            if blame == "hung":
-                await self.claim.give_up_as_hung(self._watchdog.timeout)
-            else:
-                await (self.claim.give_up_as_crashed() if blame else self.claim.let_go())
-
-    async def _save(self, saving: Job, timeout: float) -> None:
-        if self.claim.loss is None:
-            self._saving.append(asyncio.create_task(self.claim.guarded(saving)))
-            await asyncio.wait(self._saving[-1:], timeout=timeout)
 
     async def _store_checkpoint(self) -> None:
         self._watchdog.stop(self._task)
@@ -145,8 +112,10 @@ class Runtime:
         try:
             stored = await self._stored_state()
             commits = CommitBuilder(self.claim, self._adapter.capabilities, stored)
+            uses = commits.dialogue.state.turn.pools
+            pools = CallPools(self._pools, self.claim.session_id, uses, commits.checkpoint_soon)
             self._loop = CommandLoop(
-                self._adapter, self._watchdog, self.claim, commits, self._inbox, self._models
+                self._adapter, self._watchdog, self.claim, commits, self._inbox, self._models, pools
             )
             reason = await self._loop.run(replay_through)
         except EngineDead:
@@ -163,7 +132,10 @@ class Runtime:
         if reason is not None:
             if self.claim.fence.number > 1 and not (self._loop and self._loop.has_started):
                 TAKEOVERS.labels("failed").inc()
-            await self._end(reason)
+            hang_up = self._loop and self._loop.dialogue.state.turn.hang_up
+            # An adapter that hangs up as `engine_error` reports a failure, which alerts must count.
+            is_hang_up = bool(hang_up and hang_up.reason == reason != "engine_error")
+            await self._end(reason, is_hang_up=is_hang_up)
 
     async def _stored_state(self) -> checkpoint.Restored | None:
         lease, backoff = self.claim.lease, Backoff()
@@ -179,16 +151,3 @@ class Runtime:
                     raise
             await backoff.wait()
         return None
-
-    async def _end(self, reason: str) -> None:
-        await self.claim.flush()
-        backoff, hang_up = Backoff(), self._loop and self._loop.dialogue.state.turn.hang_up
-        # An adapter that hangs up as `engine_error` reports a failure, which alerts must count.
-        is_hang_up = bool(hang_up and hang_up.reason == reason != "engine_error")
-        while self.claim.loss is None:
-            try:
-                return await self.claim.end(reason, hangup=is_hang_up)
-            except StaylineError as error:
-                if not error.retryable:
-                    raise
-            await backoff.wait()

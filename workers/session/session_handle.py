@@ -5,12 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from broker.sessions.claim import Claim
-from stayline import Item, Settings, StaylineError
+from stayline import Item, Pool, Settings, StaylineError
+from workers.pools.call_pools import CallPools
 from workers.session.commit_builder import CommitBuilder
 
 
 class SessionHandle:
-    def __init__(self, commits: CommitBuilder, claim: Claim, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, commits: CommitBuilder, claim: Claim, wake: Callable[[], None], pools: CallPools
+    ) -> None:
+        self.pools = pools
         self.id = claim.session_id
         self.model = claim.lease.model
         self.state: Any = None
@@ -31,6 +35,9 @@ class SessionHandle:
     @property
     def conversation(self) -> Sequence[Item]:
         return self._dialogue.conversation.finished
+
+    def pool(self, name: str, *, sticky: bool = False, timeout: float = 5) -> Pool:
+        return self.pools.get(name, sticky, timeout)
 
     def create_response(
         self, *, text: str | None = None, instructions: str | None = None, once: str | None = None

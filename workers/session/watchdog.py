@@ -7,7 +7,8 @@ model has produced nothing for any session during the second half of that time.
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import structlog
@@ -94,6 +95,19 @@ class Watchdog:
 
     def step(self, name: str, session_id: str) -> Step:
         return Step(self, name, session_id)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the clock of this task's step, while it waits for something with its own timeout."""
+        task = asyncio.current_task()
+        steps = [step for step in self.ages if step.task is task]
+        for step in steps:
+            step.pause()
+        try:
+            yield
+        finally:
+            for step in steps:
+                step.resume()
 
     def note_output(self) -> None:
         self._waited = self._since_output = 0

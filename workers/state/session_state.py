@@ -88,6 +88,13 @@ class HangUp(Struct, frozen=True):
     """The Unix time at which the call ends, even if the goodbye has not."""
 
 
+class PoolUse(Struct, frozen=True, array_like=True):
+    """A session that a call has opened on a pool."""
+
+    session: str
+    sticky: bool
+
+
 class Turn(Struct, kw_only=True, omit_defaults=True):
     """The state of turn-taking and of the input buffer."""
 
@@ -143,6 +150,7 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     background: Background = msgspec.field(default_factory=Background)
     warned: list[str] = []
     """The ignored settings that the log has named."""
+    pools: dict[str, PoolUse] = {}
 
 
 class Position(Struct, kw_only=True, omit_defaults=True):

@@ -15,6 +15,11 @@ redis.call('HSET', fleet, call.process,
 -- Redis may have lost writes during the disconnect, so record the time for session/resume.lua.
 if call.reconnected then redis.call('HSET', shard, 'reconnected_at', now) end
 if call.model then redis.call('HSET', shard, 'model:' .. call.model, now) end
+if call.is_pool then
+  redis.call('HSET', shard, 'pool:' .. call.model, now)
+elseif call.model then
+  redis.call('HDEL', shard, 'pool:' .. call.model)
+end
 -- fleet/find_due.lua checks only the workers that were present at their last heartbeat. A gateway
 -- needs no quick check, because its clients notice a closed socket and resume by themselves.
 if call.model then

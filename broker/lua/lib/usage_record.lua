@@ -80,7 +80,8 @@ local function record_usage(outcome)
   end
   table.insert(usage, 'metadata')
   table.insert(usage, usage_metadata())
-  add_usage_record(unpack(usage))
+  -- A pool session's work is billed in the record of its call.
+  if lease.dialect ~= 'pool' then add_usage_record(unpack(usage)) end
   local counted = outcome .. ':' .. lease.model
   redis.call('HSET', keys.totals, counted, (redis.call('HGET', keys.totals, counted) or 0) + 1)
 end

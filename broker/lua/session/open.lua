@@ -1,7 +1,7 @@
 #!lua
 -- Creates a session's lease, attaches the calling gateway, and queues the session for its model.
 -- Call:     Open. The caller chooses the session's id, so the call is safe to retry.
--- Outcomes: ok, model_not_found, queue_full, no_room, too_many (with `may_displace`),
+-- Outcomes: ok, model_not_found, is_pool, queue_full, no_room, too_many (with `may_displace`),
 --           too_often (with `wait_ms`)
 --@include call lease release rate_limit writers memory
 
@@ -11,6 +11,9 @@ local MAX_MEMORY_SHARE = 0.9
 if lease.state then return answer_retry('ok') end
 if redis.call('HEXISTS', keys.shard, 'model:' .. route.model) == 0 then
   return answer('model_not_found')
+end
+if not call.allows_pool and redis.call('HEXISTS', keys.shard, 'pool:' .. route.model) == 1 then
+  return answer('is_pool')
 end
 if redis.call('ZCOUNT', keys.queue, 0, '+inf') >= call.queue_limit then
   return answer('queue_full')

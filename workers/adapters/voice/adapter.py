@@ -1,9 +1,13 @@
 """The `voice` adapter. A takeover needs only the conversation. The KV cache just saves time."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
+
+import structlog
 
 from stayline import (
     Adapter,
@@ -15,15 +19,19 @@ from stayline import (
     ResponseContext,
     SessionContext,
     SnapshotContext,
+    StaylineError,
     Text,
     TranscriptionContext,
 )
 from workers.adapters.prefetch import prefetch
-from workers.adapters.voice.loading import Replicas, load_stages, release_memory
-from workers.adapters.voice.options import parse_options
+from workers.adapters.voice.loading import Replicas, load_stages, record, release_memory
+from workers.adapters.voice.options import StageName, parse_options
 from workers.adapters.voice.pipeline import Pipeline
+from workers.adapters.voice.pooled import PooledChat, PooledSpeaker, PooledTranscriber
 from workers.adapters.voice.settings import applied_settings, forget_warnings
-from workers.adapters.voice.stages import INPUT_FORMAT, Chat, Stage
+from workers.adapters.voice.stages import INPUT_FORMAT, Chat, NoStage, Stage
+
+_log = structlog.get_logger()
 
 _Stage = TypeVar("_Stage", bound=Stage)
 
@@ -38,13 +46,19 @@ class Voice(Adapter):
             out_of_band=True,
             settings=applied_settings(self._options),
         )
+        self._own_stages: Sequence[StageName] = [
+            name for name in ("stt", "tts", "chat") if not getattr(self._options, f"{name}_pool")
+        ]
+        self._recording: asyncio.Task[None] | None = None
         self._replicas = Replicas()
         self._calls: Counter[Stage] = Counter()
         self._step_timeout = 60.0
 
     async def load(self, context: LoadContext) -> None:
         self._step_timeout = context.step_timeout
-        self._replicas = await load_stages(self._options, context.slots, waits=True)
+        self._replicas = await load_stages(
+            self._own_stages, self._options, context.slots, waits=True
+        )
 
     async def sleep(self, context: LoadContext) -> int:
         stages, self._replicas = self._replicas.all, Replicas()
@@ -57,7 +71,9 @@ class Voice(Adapter):
 
     async def wake(self, context: LoadContext) -> None:
         # An operator waits for this method, so a server that is down gives an error.
-        self._replicas = await load_stages(self._options, context.slots, waits=False)
+        self._replicas = await load_stages(
+            self._own_stages, self._options, context.slots, waits=False
+        )
 
     async def check_health(self) -> None:
         for stage in self._replicas.all:
@@ -65,13 +81,37 @@ class Voice(Adapter):
 
     async def on_open(self, context: SessionContext) -> None:
         transcribers, chats, speakers, failure_speech = self._replicas
-        stages = self._pick(transcribers), self._pick(chats), self._pick(speakers)
+        session, options = context.session, self._options
+        pool = partial(session.pool, timeout=options.pool_timeout)
+        stt, chat, tts = options.stt_pool, options.chat_pool, options.tts_pool
+        stages = (
+            PooledTranscriber(pool(stt)) if stt else self._pick(transcribers),
+            # A call stays with the worker that has its KV cache.
+            PooledChat(pool(chat, sticky=True)) if chat else self._pick(chats),
+            PooledSpeaker(pool(tts)) if tts else self._pick(speakers),
+        )
         self._calls.update(stages)
-        context.session.state = Pipeline(stages, self._options, failure_speech)
+        session.state = pipeline = Pipeline(stages, options, failure_speech)
+        self._record_if_missing(pipeline)
 
-    def _pick(self, replicas: Sequence[_Stage]) -> _Stage:
+    def _pick(self, replicas: Sequence[_Stage]) -> _Stage | NoStage:
         """Return the replica that serves the fewest sessions."""
-        return min(replicas, key=self._calls.__getitem__)
+        return min(replicas, key=self._calls.__getitem__, default=NoStage())
+
+    def _record_if_missing(self, pipeline: Pipeline) -> None:
+        """Have the speech pool say the failure sentence. Only a call can use a pool."""
+        is_missing = pipeline.failure_sentence and self._replicas.failure_speech is None
+        if is_missing and (self._recording is None or self._recording.done()):
+            self._recording = asyncio.create_task(self._record(pipeline))
+
+    async def _record(self, pipeline: Pipeline) -> None:
+        try:
+            speech = await record(pipeline.speaker, pipeline.failure_sentence)
+        except (StaylineError, ValueError) as error:
+            _log.warning("cannot make the audio of failure_sentence yet", cause=str(error))
+        else:
+            pipeline.failure_speech = speech
+            self._replicas = self._replicas._replace(failure_speech=speech)
 
     @property
     def _heartbeat_seconds(self) -> float:
@@ -87,8 +127,11 @@ class Voice(Adapter):
                 yield piece
 
     async def respond(self, context: ResponseContext) -> AsyncGenerator[Chunk]:
-        answer = context.session.state.respond(context)
-        heartbeat = self._heartbeat_seconds, [Text("")]
+        pipeline: Pipeline = context.session.state
+        pipeline.failure_speech = self._replicas.failure_speech
+        self._record_if_missing(pipeline)
+        answer = pipeline.respond(context)
+        heartbeat: tuple[float, list[Chunk]] = self._heartbeat_seconds, [Text("")]
         async with aclosing(prefetch(answer, limit=1, heartbeat=heartbeat)) as groups:
             async for group in groups:
                 # Nothing is awaited within a group, so one commit can store all its chunks.
@@ -107,6 +150,6 @@ class Voice(Adapter):
         pipeline, context.session.state = context.session.state, None
         forget_warnings(context.session.id)
         if pipeline is not None:
-            self._calls.subtract(pipeline.stages)
+            self._calls -= Counter(pipeline.stages)
             for stage in pipeline.stages:
                 stage.forget(context.session.id)

@@ -39,17 +39,19 @@ class Replicas(NamedTuple):
         return [*self.transcribers, *self.chats, *self.speakers]
 
 
-async def load_stages(options: Options, slots: int, *, waits: bool) -> Replicas:
+async def load_stages(
+    names: Sequence[StageName], options: Options, slots: int, *, waits: bool
+) -> Replicas:
     """With `waits`, wait for a stage whose servers are all down. A wrong option still fails."""
     built: dict[StageName, list[Any]] = {"stt": [], "tts": [], "chat": []}
     speech = None
     try:
         # Load remote stages first, so that a bad URL fails early. Load a local chat model last,
         # because its KV cache budget depends on the memory that is left.
-        for name in sorted(built, key=lambda name: getattr(options, f"{name}_url") is None):
+        for name in sorted(names, key=lambda name: getattr(options, f"{name}_url") is None):
             await _run(name, options, partial(_build, name, options, slots, built[name]), waits)
-        if sentence := (options.failure_sentence or "").strip():
-            speech = await _run("tts", options, partial(_record, built["tts"][0], sentence), waits)
+        if (sentence := (options.failure_sentence or "").strip()) and built["tts"]:
+            speech = await _run("tts", options, partial(record, built["tts"][0], sentence), waits)
     except BaseException:
         for stage in (*built["stt"], *built["chat"], *built["tts"]):
             await stage.stop()
@@ -72,7 +74,7 @@ async def _build(name: StageName, options: Options, slots: int, replicas: list[S
         await stage.warm_up()
 
 
-async def _record(speaker: Speaker, sentence: str) -> Audio:
+async def record(speaker: Speaker, sentence: str) -> Audio:
     chunks = [chunk async for chunk in speaker.speak(replace(TEST_PHRASE, text=sentence))]
     if not chunks:
         raise ValueError("it made no audio for failure_sentence")

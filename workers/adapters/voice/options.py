@@ -13,6 +13,7 @@ StageName = Literal["stt", "chat", "tts"]
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Seconds = Annotated[float, Meta(gt=0)]
+_PoolName = Annotated[str, Meta(pattern=r"^[\w./:@+-]{1,128}\Z")]
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 # The best models that still answer in about real time on a CPU.
@@ -62,10 +63,30 @@ class Options(Struct, frozen=True, kw_only=True):
     timeout: _Seconds | None = None
     retries: Annotated[int, Meta(ge=0, le=10)] = 2
 
+    stt_pool: _PoolName | None = None
+    chat_pool: _PoolName | None = None
+    tts_pool: _PoolName | None = None
+    pool_timeout: Annotated[float, Meta(gt=0, le=3600)] = 5
 
+
+# The stages that each option without a stage's prefix is for.
+_SHARED_OPTIONS = {
+    **dict.fromkeys(("device", "dtype"), frozenset({"stt", "chat"})),
+    **dict.fromkeys(("timeout", "first_output_timeout"), frozenset(get_args(StageName))),
+    **dict.fromkeys(
+        ("context_tokens", "kv_budget_mb", "repetition_penalty", "cuda_graphs"), frozenset({"chat"})
+    ),
+}
 _JSON_OPTIONS = {
     f"{stage}_{kind}": stage for stage in get_args(StageName) for kind in ("extra", "fallbacks")
 }
+
+
+def stages_of(option: str) -> frozenset[str]:
+    """Return the stages that read an option. There are none if `voice` itself reads it."""
+    stage, _, rest = option.partition("_")
+    is_own = stage in get_args(StageName) and rest != "pool"
+    return frozenset({stage}) if is_own else _SHARED_OPTIONS.get(option, frozenset())
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -73,6 +94,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         raise _invalid(
             f"Voice has no option {key!r}. It has: {', '.join(Options.__struct_fields__)}"
         )
+    for key in given:
+        pools = sorted(f"{stage}_pool" for stage in stages_of(key))
+        if pools and all(pool in given for pool in pools):
+            raise _invalid(f"Option {key} cannot go with {pools[0]}: set it on the pool")
     values = dict(given)
     for key in given.keys() & _JSON_OPTIONS:
         if given.get(url := f"{_JSON_OPTIONS[key]}_url") is None:

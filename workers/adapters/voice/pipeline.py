@@ -47,9 +47,10 @@ class Pipeline:
         failure_speech: Audio | None,
     ) -> None:
         self.stages = stages
-        self._transcriber, self.chat, self._speaker = stages
+        self.transcriber, self.chat, self.speaker = stages
         self._options = options
-        self._failure_speech = failure_speech
+        self.failure_speech = failure_speech
+        self.failure_sentence = (options.failure_sentence or "").strip()
         self._outage: tuple[str, StaylineError] | None = None
         """The latest turn that has no transcript because no server worked, and the error."""
 
@@ -62,13 +63,14 @@ class Pipeline:
             )
         if not is_audible(np.frombuffer(context.audio.data, np.float32)):
             return
+        language = hints.language or (self._options.language if self._options.stt_pool else None)
         speech = Speech(
-            session_id=session.id, audio=context.audio, language=hints.language, prompt=hints.prompt
+            session_id=session.id, audio=context.audio, language=language, prompt=hints.prompt
         )
         sent = 0
         for retries_left in range(self._options.retries, -1, -1):
             try:
-                async with aclosing(self._transcriber.transcribe(speech)) as pieces:
+                async with aclosing(self.transcriber.transcribe(speech)) as pieces:
                     text = ""
                     async for piece in pieces:
                         text = (text + piece).lstrip()
@@ -83,11 +85,12 @@ class Pipeline:
 
     async def respond(self, context: ResponseContext) -> AsyncGenerator[list[Chunk]]:
         """Yield the response in groups of chunks that should be stored together."""
-        speech, progress = self._failure_speech, context.progress
+        speech, progress = self.failure_speech, context.progress
+        said = "" if context.out_of_band else progress.transcript or progress.text
+        if self.failure_sentence and said.endswith(self.failure_sentence):
+            raise StaylineError("upstream_error", "A stage failed", retryable=True)
         if speech is None or context.out_of_band:
             groups = self._answer(context)
-        elif (progress.transcript or progress.text).endswith(speech.transcript):
-            raise StaylineError("upstream_error", "A stage failed", retryable=True)
         else:
             groups = self._answer_or_apologize(context, speech)
         async with aclosing(groups):
@@ -120,7 +123,7 @@ class Pipeline:
         """
         progress, speaks = context.progress, "audio" in context.modalities
         said = progress.transcript
-        if progress.last_words and self._speaker.streams:
+        if progress.last_words and self.speaker.streams:
             before = said.removesuffix(progress.last_words)
             rest = self._speak(context, before, progress.last_words, progress.last_words_seconds)
             async with aclosing(rest):
@@ -171,16 +174,16 @@ class Pipeline:
         )
 
     def _resumed(self, context: ResponseContext) -> Item | None:
-        item, speech = context.resumes, self._failure_speech
-        if item and speech and item.text.endswith(speech.transcript):
+        item, sentence = context.resumes, self.failure_sentence
+        if item and sentence and item.text.endswith(sentence):
             return replace(item, status="completed")
         return item
 
     def _without_apologies(self, history: Sequence[Item]) -> Sequence[Item]:
         """Hide the failure sentence from the model, which would otherwise learn to say it."""
-        if self._failure_speech is None:
+        if not self.failure_sentence:
             return history
-        sentence, items = self._failure_speech.transcript, []
+        sentence, items = self.failure_sentence, []
         for item in history:
             if item.role == "assistant" and item.status == "incomplete" and item.text:
                 if sentence.startswith(item.text):
@@ -195,7 +198,7 @@ class Pipeline:
         """Yield a sentence's audio in at least one group. The first group has the transcript."""
         async with aclosing(self._speak(context, before, sentence)) as chunks:
             first = await anext(chunks, Audio(b"", AudioFormat()))
-            if self._speaker.streams and first.data:
+            if self.speaker.streams and first.data:
                 # A chunk with a transcript flushes the resampler, which would be heard as a click.
                 yield [Audio(b"", first.format, sentence), first]
             else:
@@ -218,8 +221,9 @@ class Pipeline:
             speed=context.settings.speed,
         )
         for retries_left in range(self._options.retries, -1, -1):
+            phrase = replace(phrase, has_begun=sent_seconds > 0)
             try:
-                async with aclosing(self._speaker.speak(phrase)) as chunks:
+                async with aclosing(self.speaker.speak(phrase)) as chunks:
                     position = 0.0
                     async for audio in chunks:
                         skipped = audio.format.byte_count(max(sent_seconds - position, 0))

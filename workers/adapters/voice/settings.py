@@ -50,9 +50,9 @@ class ChatSettings(Struct, frozen=True):
 def applied_settings(options: Options) -> tuple[str, ...]:
     """Return the value for `Capabilities.settings`. The runtime warns about all other settings."""
     names = ["temperature", "transcription", "speed", "parallel_tool_calls", "truncation"]
-    if options.chat_url is not None:
+    if options.chat_url or options.chat_pool:
         names.append("reasoning")
-    if options.tts_url is not None and options.tts_voice is None:
+    if options.tts_pool or (options.tts_url and options.tts_voice is None):
         names.append("voice")
     return tuple(names)
 

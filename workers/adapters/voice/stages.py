@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import NoReturn
 
 import numpy as np
 from msgspec import Struct
@@ -51,7 +52,7 @@ class Question(Struct, frozen=True, kw_only=True):
     """The tokens that `prefix` has used of `max_tokens`, or 0 if they were not counted."""
 
 
-class Piece(Struct, frozen=True):
+class Piece(Struct, frozen=True, tag=True):
     """A piece of an answer's text, and the number of tokens that it used."""
 
     text: str = ""
@@ -79,6 +80,8 @@ class Phrase(Struct, frozen=True, kw_only=True):
     text: str
     voice: str | None = None
     speed: float = 1
+    has_begun: bool = False
+    """Whether the caller already has some of this phrase's audio."""
 
 
 class BrokenStream(StaylineError):
@@ -151,6 +154,18 @@ class Speaker(Stage):
     async def warm_up(self) -> None:
         async for _ in self.speak(TEST_PHRASE):
             pass
+
+
+class NoStage(Transcriber, Chat, Speaker):
+    """Takes the place of a stage that a pool's adapter does not have."""
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise StaylineError("wrong_pool", "This pool does not have that stage")
+
+    transcribe = generate = speak = _refuse
+
+    async def stop(self) -> int:
+        return 0
 
 
 def is_audible(samples: NDArray[np.float32]) -> bool:
