@@ -138,13 +138,22 @@ async def waits_after_turns(
 
 
 async def _measure_stack(speech: Audio, turns: int) -> None:
-    async with local_stack() as stack, listening(_instant_stages(), "127.0.0.1", 0, "") as address:
-        with ProgressLine() as progress:
-            flags = [f"-o{stage}=any" for stage in ("stt", "chat", "tts")]
-            flags += [f"-o{stage}_url=http://{address}" for stage in ("stt", "chat", "tts")]
-            gateway, _ = await asyncio.gather(stack.gateway(), stack.worker("voice", *flags))
-            waits = await waits_after_turns(gateway.url, speech, turns, progress)
-    _report("ms from the turn's end to first audio", 1000, {"instant stages": waits})
+    waits, stages = {}, ("stt", "chat", "tts")
+    async with listening(_instant_stages(), "127.0.0.1", 0, "") as address:
+        url = f"http://{address}"
+        own = [flag for stage in stages for flag in (f"-o{stage}=any", f"-o{stage}_url={url}")]
+        pools = [(stage, "-omodel=any", f"-ourl={url}") for stage in stages]
+        fleets = {
+            "one worker": [("voice", *own)],
+            "three pools": [("voice", *(f"-o{stage}_pool={stage}" for stage in stages)), *pools],
+        }
+        for name, workers in fleets.items():
+            async with local_stack() as stack:
+                with ProgressLine() as progress:
+                    starting = (stack.worker(*worker) for worker in workers)
+                    gateway, *_ = await asyncio.gather(stack.gateway(), *starting)
+                    waits[name] = await waits_after_turns(gateway.url, speech, turns, progress)
+    _report("ms from the turn's end to first audio", 1000, waits)
 
 
 async def _alternate(

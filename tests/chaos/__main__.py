@@ -22,9 +22,10 @@ from tests.chaos.run import run
     default=24,
     help="Concurrent calls, of all workloads together.",
 )
+@click.option("--pools", is_flag=True, help="Run only spoken calls whose stages are in pools.")
 @click.option("--check", type=click.Path(True, path_type=Path), help="Check a saved history.")
 @asynchronous
-async def main(seed, faults, calls, check):
+async def main(seed, faults, calls, pools, check):
     """Inject faults into a local fleet, and check what its clients received."""
 
     def show_progress(number):
@@ -34,7 +35,9 @@ async def main(seed, faults, calls, check):
     if check is None:
         click.echo(f"Seed {seed}", err=True)
     history = (
-        History.load(check) if check else await run(seed, faults, calls, on_fault=show_progress)
+        History.load(check)
+        if check
+        else await run(seed, faults, calls, on_fault=show_progress, pools=pools)
     )
     click.echo(json.dumps(counts(history), indent=2))
     for promise, what in (found := violations(history)):

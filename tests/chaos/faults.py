@@ -178,11 +178,12 @@ _NETWORK_FAULTS = {partition: 4, long_partition: 3, cut_connections: 10, delay: 
 
 # Tracks run concurrently, and each injects one fault at a time.
 # A track has a mean pause between faults, in seconds, and a weight for each fault.
-# The tracks `echo` and `script` each hit the workers of that model.
+# A track that is named after a model hits that model's workers.
 TRACKS = {
     "gateways": (0.4, _PROCESS_FAULTS | _NETWORK_FAULTS | {replace_sockets: 6}),
     "echo": (0.6, _PROCESS_FAULTS | _NETWORK_FAULTS),
     "script": (0.6, _PROCESS_FAULTS | _NETWORK_FAULTS),
+    **dict.fromkeys(("voice", "stt", "chat", "tts"), (1.5, _PROCESS_FAULTS | _NETWORK_FAULTS)),
     "redis": (
         3,
         {flush_scripts: 4, kill_connections: 4, freeze_redis: 3, failover: 4, lossy_failover: 2},

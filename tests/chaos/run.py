@@ -15,8 +15,9 @@ from tests.chaos.conversation_caller import ConversationCaller
 from tests.chaos.echo_caller import EchoCaller
 from tests.chaos.faults import TRACKS, rolling_restart
 from tests.chaos.lost_writes import record_restores
+from tests.chaos.pool_caller import PoolCaller
 from tests.chaos.stock_callers import PhoneCaller, SidecarCaller
-from tests.chaos.world import GRACE, new_world
+from tests.chaos.world import GRACE, STAGES, new_world
 from tests.support.command import metric
 from tests.support.keys import stranded
 from tests.support.waiting import until
@@ -81,23 +82,27 @@ async def _record_leaks(world):
 @asynccontextmanager
 async def _world_with_calls(seed, calls, workloads):
     models = list(dict.fromkeys(workload.model for workload in workloads))
+    models += STAGES if PoolCaller in workloads else ()
     async with new_world(seed, models) as world, asyncio.TaskGroup() as tasks:
         watcher = tasks.create_task(record_restores(world))
         callers = [
             tasks.create_task(_keep_calling(world, workload))
             for workload in islice(cycle(workloads), calls)
         ]
-        await until(lambda: world.callers and all(caller.gateway for caller in world.callers))
+        await until(lambda: world.callers or world.history.all("stock_call"))
+        await until(lambda: all(caller.gateway for caller in world.callers))
         yield world, callers
         for task in (watcher, *callers):
             task.cancel()
 
 
-async def run(seed, faults, calls, on_fault=lambda number: None):
+async def run(seed, faults, calls, on_fault=lambda number: None, *, pools=False):
     """Inject `faults` faults during `calls` concurrent calls, and return the history."""
-    async with _world_with_calls(seed, calls, _WORKLOADS) as (world, callers):
+    workloads = [PoolCaller] if pools else _WORKLOADS
+    async with _world_with_calls(seed, calls, workloads) as (world, callers):
+        tracks = [*world.pools, "redis", *([] if pools else ["clients"])]
         inject = partial(_inject, world, numbers=iter(range(1, faults + 1)), on_fault=on_fault)
-        await asyncio.gather(*(inject(track, schedule(seed, track)) for track in TRACKS))
+        await asyncio.gather(*(inject(track, schedule(seed, track)) for track in tracks))
         world.faults_done = True
         if stuck := (await asyncio.wait(callers, timeout=_LAST_CALLS_SECONDS))[1]:
             world.history.note(

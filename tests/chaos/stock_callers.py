@@ -22,7 +22,7 @@ from tests.support.wire import DELTA
 _FRAME_SECONDS = 0.04
 
 
-class _StockCaller:
+class StockCaller:
     model = "echo"
 
     def __init__(self, world, name):
@@ -39,7 +39,7 @@ class _StockCaller:
         self._record |= {"ending": ending, "until": self._world.history.now, **facts}
 
 
-class SidecarCaller(_StockCaller):
+class SidecarCaller(StockCaller):
     """A GA client with one socket, which neither numbers nor acknowledges anything."""
 
     workload = "sidecar"
@@ -90,7 +90,7 @@ def _numbers(audio):
     return [int("".join(f"{byte - 0xF0:x}" for byte in frame), 16) for frame in frames]
 
 
-class PhoneCaller(_StockCaller):
+class PhoneCaller(StockCaller):
     """A provider that dials a random gateway whenever its stream is lost."""
 
     workload = "phone"

@@ -5,6 +5,7 @@ from collections import Counter
 from itertools import pairwise
 
 from tests.chaos.lost_writes import DETECTION_SECONDS
+from tests.chaos.pool_caller import answer_to
 
 _ENDS_AFTER_LOST_WRITES = {
     *("state_lost", "session_closed", "invalid_resume_token"),
@@ -32,6 +33,24 @@ def _phone_violations(call, lost_writes):
             yield "P3", f"frames {sorted(skipped)} were not played, and were not sent again"
 
 
+def _pool_violations(call, lost_writes):
+    for turn in (turn for turn in call["turns"] if "status" in turn):
+        answer, status = answer_to(turn["tenths"]), turn["status"]
+        if status == "completed":
+            if (turn["text"], turn["audio"]) != (answer, "whole"):
+                yield "P4", f"an answer differs from an undisturbed one: {turn}"
+        elif status in ("pool_unavailable", "pool_interrupted") or (
+            status == "cancelled" and lost_writes
+        ):
+            if not (answer.startswith(turn["text"]) and turn["audio"]):
+                yield "P4", f"an answer that was cut short has wrong output: {turn}"
+        else:
+            yield "P10", f"an answer ended as {status}"
+
+
+_CHECKS = {"sidecar": _sidecar_violations, "phone": _phone_violations, "pools": _pool_violations}
+
+
 def _logged(history, event):
     lines = (logged["line"] for logged in history.all("logged") if f'"{event}"' in logged["line"])
     return Counter(json.loads(line)["session"] for line in lines)
@@ -51,8 +70,7 @@ def violations(history):
             loss["session"] == call["session"] and call["until"] <= loss["at"] + DETECTION_SECONDS
             for loss in losses
         )
-        check = _sidecar_violations if call["workload"] == "sidecar" else _phone_violations
-        found = list(check(call, lost_writes))
+        found = list(_CHECKS[call["workload"]](call, lost_writes))
         is_blamed = claims[call["session"]] >= _CRASHES_TO_BLAME
         if not (
             call["ending"] == "client_close"
@@ -74,4 +92,11 @@ def counts(history):
             "takeovers": sum(max(claims[call["session"]] - 1, 0) for call in calls),
         }
 
-    return {workload: of(workload) for workload in ("sidecar", "phone")}
+    counted = {workload: of(workload) for workload in _CHECKS}
+    turns = [turn for call in _finished(history) for turn in call.get("turns", ())]
+    calls = {call["session"] for call in history.all("stock_call")}
+    counted["pools"] |= {
+        "answers": dict(Counter(turn.get("status", "lost") for turn in turns)),
+        "takeovers in pools": sum(n - 1 for id, n in claims.items() if id not in calls),
+    }
+    return counted if turns else {workload: of(workload) for workload in ("sidecar", "phone")}

@@ -60,6 +60,16 @@ async def test_a_short_run_of_faults_breaks_no_promise(tmp_path):
         assert calls["ends"]["client_close"] > 0
 
 
+@pytest.mark.timeout(240)
+async def test_a_short_run_of_faults_changes_no_answer_of_a_call_on_pools(tmp_path):
+    history = await run(SEED, faults=20, calls=4, pools=True)
+    if found := violations(history):
+        history.save(file := tmp_path / "history.jsonl")
+        pytest.fail(f"Seed {SEED}, whose history is in {file}: {found}")
+    seen = counts(history)["pools"]
+    assert min(seen["answers"]["completed"], seen["takeovers in pools"]) > 0
+
+
 @pytest.mark.parametrize("guard", GUARDS)
 async def test_the_checker_reports_a_violation_when_a_guard_is_removed(
     guard, tmp_path, monkeypatch

@@ -14,13 +14,17 @@ from tests.chaos import witness
 from tests.chaos.caller import Caller
 from tests.chaos.history import History
 from tests.chaos.lost_writes import DETECTION_SECONDS
+from tests.chaos.pool_caller import RULES
 from tests.chaos.sockets import raise_refusal
+from tests.support.openai_server import openai_server
 from tests.support.proxy import Proxy, proxied
 from tests.support.redises import many_redises
 
 GRACE = 15
 _PROCESSES_PER_POOL = 3
 _ADAPTERS = {"echo": "echo", "script": f"{witness.__file__}:Witness"}
+STAGES = ("stt", "chat", "tts")
+_ADAPTERS |= {name: name for name in ("voice", *STAGES)}
 _COMMON_FLAGS = ("--shards=2", "--liveness-timeout=2", "--drain-timeout=5")
 
 
@@ -64,8 +68,11 @@ class World:
         url = (await self._new_proxy()).url
         self.stack = await enter(local_stack(url, on_line=self._on_line))
         self.store = await enter(open_store(url, shards=2))
+        self._stage_server = await enter(openai_server())
+        self._stage_server.rules = RULES
         for pool, members in self.pools.items():
-            proxies = [await self._new_proxy() for _ in range(_PROCESSES_PER_POOL)]
+            count = 2 if pool in ("voice", *STAGES) else _PROCESSES_PER_POOL
+            proxies = [await self._new_proxy() for _ in range(count)]
             members += await asyncio.gather(*(self._start_member(pool, proxy) for proxy in proxies))
         self.entrances += [await enter(proxied(gateway.url)) for gateway in self.gateways]
         urls = [entrance.url for entrance in self.entrances]
@@ -97,6 +104,10 @@ class World:
                     timeouts = (f"--disconnect-grace={GRACE}", "--takeover-timeout=10")
                     return Member(pool, await self.stack.gateway(*timeouts, *flags), proxy)
                 serving = (_ADAPTERS[pool], f"--model={pool}", "--slots=64")
+                if pool == "voice":
+                    serving += tuple(f"-o{stage}_pool={stage}" for stage in STAGES)
+                elif pool in STAGES:
+                    serving += ("-omodel=any", f"-ourl={self._stage_server.url}")
                 return Member(pool, await self.stack.worker(*serving, *flags), proxy)
             except StaylineError as error:
                 # A server exits if Redis is unreachable at startup. Retry, as a supervisor would.

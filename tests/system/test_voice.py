@@ -11,6 +11,8 @@ from stayline import Audio, AudioFormat, connect, events
 from stayline_cli.recording import SENTENCE, read_recording
 from tests.support.calls import ask, next_of
 from tests.support.command import stayline
+from tests.support.models import SMALLEST_CHAT
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
 
@@ -89,6 +91,50 @@ async def test_the_answer_continues_without_a_repeat_when_its_worker_is_killed(s
 
     undisturbed, _ = await answer(kill=False)
     assert await answer(kill=True) == (undisturbed, 2)
+
+
+@pytest.mark.manual
+async def test_a_call_on_three_pools_survives_the_death_of_each_of_its_four_workers(stack, store):
+    flags = {
+        "stt": ["-omodel=openai/whisper-tiny"],
+        "chat": [f"-omodel={SMALLEST_CHAT}"],
+        "tts": [],
+        "voice": [
+            *(f"-o{s}_pool={s}" for s in ("stt", "chat", "tts")),
+            f"-omax_tokens={MAX_TOKENS}",
+        ],
+    }
+    gateway = await stack.gateway()
+    for adapter, options in flags.items():
+        await asyncio.gather(*(stack.worker(adapter, *options) for _ in range(2)))
+
+    async def kill_while_it_works(model):
+        async def busy():
+            leases = [lease async for lease in store.sessions() if lease.model == model]
+            return [lease.worker for lease in leases if lease.operations and lease.worker]
+
+        await stack.nodes[process_name((await until(busy))[0])].process.kill()
+
+    async def kill_the_rest():
+        for model in ("chat", "tts", "voice"):
+            await kill_while_it_works(model)
+
+    async with connect(gateway.url, model="voice", **FORMATS) as call:
+        expected = await speak(call, read_recording(SENTENCE))
+        undisturbed, _ = await read_response(call)
+    async with (
+        asyncio.TaskGroup() as tasks,
+        connect(gateway.url, model="voice", **FORMATS) as call,
+    ):
+        tasks.create_task(kill_while_it_works("stt"))
+        assert await speak(call, read_recording(SENTENCE)) == expected
+        sentences, sound = await read_response(call, kill_the_rest)
+    assert "".join(sentences) == "".join(undisturbed)
+    assert sum(not child.running for child in stack.children) == len(flags)
+    async with connect(gateway.url, model="voice", **FORMATS) as listener:
+        spoken = await speak(listener, sound)
+        await listener.cancel_response()
+    assert difflib.SequenceMatcher(None, words(spoken), words("".join(sentences))).ratio() > 0.9
 
 
 async def test_a_text_conversation_works_with_models_loaded_from_folders(stack, tmp_path):
