@@ -1,5 +1,5 @@
 # On 127.0.0.1: calls at :8080, Grafana at :3000, Prometheus at :9090, and the console at :9080.
-# docs/guides/deploying.md explains the variables, and the profiles `gpu` and `sentinel`.
+# docs/guides/deploying.md explains the variables, and the profiles `gpu`, `vllm` and `sentinel`.
 name: stayline
 
 x-stayline: &stayline
@@ -102,17 +102,45 @@ services:
     ports: ["127.0.0.1:3000:3000"]
     restart: unless-stopped
 
-  gpu-worker:
+  gpu-worker: &gpu-worker
     <<: *stayline
     profiles: [gpu]
     build: {context: ., args: {EXTRAS: "[voice]"}}
     # Without the option, a worker whose GPU driver is broken would run on the CPU.
     command: [worker, --adapter=voice, --option=device=cuda]
     volumes: [models:/home/stayline/.cache]
-    deploy:
+    deploy: &one-gpu
       resources:
         reservations:
           devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+
+  vllm:
+    image: vllm/vllm-openai:v0.11.0
+    profiles: [vllm]
+    user: "10001"
+    command:
+      - --model=Qwen/Qwen3-4B-Instruct-2507
+      - --max-model-len=8192
+      # Leave room on the same GPU for the worker's Whisper.
+      - --gpu-memory-utilization=0.7
+      - --enable-prefix-caching
+      - --enable-auto-tool-choice
+      - --tool-call-parser=hermes
+    environment: {HOME: /tmp, USER: vllm, VLLM_NO_USAGE_STATS: "1"}
+    shm_size: 2gb
+    volumes: [vllm:/tmp]
+    deploy: *one-gpu
+    restart: unless-stopped
+
+  vllm-worker:
+    <<: *gpu-worker
+    profiles: [vllm]
+    command:
+      - worker
+      - --adapter=voice
+      - --option=device=cuda
+      - --option=chat_url=http://vllm:8000/v1
+      - --option=chat=Qwen/Qwen3-4B-Instruct-2507
 
   redis-replica:
     <<: *redis
@@ -134,3 +162,4 @@ volumes:
   redis:
   redis-replica:
   models:
+  vllm:

@@ -11,7 +11,7 @@ scrape_configs:
       - targets: ["gateway-1:9080", "gateway-2:9080"]
   - job_name: stayline-worker
     dns_sd_configs:
-      - names: [worker, gpu-worker]
+      - names: [worker, gpu-worker, vllm-worker]
         type: A
         port: 9081
         refresh_interval: 5s

@@ -6,7 +6,9 @@ groups:
     rules:
       - record: model_state:stayline_fleet_sessions:max
         expr: max by (model, state) (stayline_fleet_sessions)
-      # The autoscaler's metric. It includes queued sessions, so it can exceed 1.
+      # The autoscalers' metrics. The ratio includes queued sessions, so it can exceed 1.
+      - record: model:stayline_queue_wait_seconds:max1m
+        expr: max by (model) (max_over_time(stayline_fleet_queue_oldest_seconds[1m]))
       - record: model:stayline_slots_in_use:ratio
         expr: |
           sum by (model) (model_state:stayline_fleet_sessions:max)

@@ -10,14 +10,17 @@ import yaml
 from stayline_cli.main import cli
 from tests.operations.compose import ROOT, needs
 from tests.support.command import run
+from workers import loader
 
 RULE_TESTS = Path(__file__).with_name("rules_test.yml")
 RULES = (ROOT / "deploy/rules.yml").read_text()
 FOLDER = ROOT / "deploy/kubernetes"
 MANIFESTS = {
     f"{manifest['kind']}/{manifest['metadata']['name']}": manifest
-    for file in yaml.safe_load((FOLDER / "kustomization.yaml").read_text())["resources"]
-    for manifest in yaml.safe_load_all((FOLDER / file).read_text())
+    for kustomization in sorted(FOLDER.rglob("kustomization.yaml"))
+    for file in yaml.safe_load(kustomization.read_text())["resources"]
+    for document in yaml.safe_load_all(kustomization.with_name(file).read_text())
+    for manifest in document.get("items", [document])
 }
 
 
@@ -43,7 +46,7 @@ def test_a_manifest_matches_the_kubernetes_schema(name):
     assert kubernetes_validate.validate(MANIFESTS[name], "1.34", strict=True)
 
 
-@pytest.mark.parametrize("role", ["gateway", "worker"])
+@pytest.mark.parametrize("role", ["gateway", "worker", "stt", "chat", "tts"])
 def test_a_pod_has_valid_flags_and_time_to_drain(role):
     pod = MANIFESTS[f"Deployment/stayline-{role}"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
@@ -51,9 +54,13 @@ def test_a_pod_has_valid_flags_and_time_to_drain(role):
     flags = cli.get_command(None, name).make_context(name, [*arguments, "--redis=x"]).params
     assert pod["terminationGracePeriodSeconds"] >= flags["drain_timeout"] + 10
     assert {"name": "admin", "containerPort": flags["admin_port"]} in container["ports"]
+    if name == "worker":
+        loader.build(flags["adapter"], flags["options"])
 
 
-@pytest.mark.parametrize("service", ["gateway-1", "gateway-2", "worker", "gpu-worker"])
+@pytest.mark.parametrize(
+    "service", ["gateway-1", "gateway-2", "worker", "gpu-worker", "vllm-worker"]
+)
 def test_a_compose_service_has_time_to_drain(service):
     described = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"][service]
     name, *arguments = (word for word in described["command"] if "$" not in word)
@@ -62,10 +69,9 @@ def test_a_compose_service_has_time_to_drain(service):
     assert int(described["stop_grace_period"].removesuffix("s")) >= flags["drain_timeout"] + 10
 
 
-def test_the_autoscaler_uses_a_metric_that_a_rule_records():
-    (served,) = yaml.safe_load((FOLDER / "prometheus-adapter.yaml").read_text())["rules"][
-        "external"
-    ]
-    (asked,) = MANIFESTS["HorizontalPodAutoscaler/stayline-worker"]["spec"]["metrics"]
-    assert asked["external"]["metric"]["name"] == served["name"]["as"]
-    assert f"record: {served['seriesQuery']}\n" in RULES
+@pytest.mark.parametrize("role", ["worker", "stt", "chat", "tts"])
+def test_an_autoscaler_uses_metrics_that_rules_record(role):
+    values = yaml.safe_load((FOLDER / "prometheus-adapter.yaml").read_text())
+    series = {rule["name"]["as"]: rule["seriesQuery"] for rule in values["rules"]["external"]}
+    for asked in MANIFESTS[f"HorizontalPodAutoscaler/stayline-{role}"]["spec"]["metrics"]:
+        assert f"record: {series[asked['external']['metric']['name']]}\n" in RULES
