@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gateway.auth.keys import add_key
+from stayline import connect, events
 from stayline_cli.local.child import Child
 from tests.support.command import run, stayline
 from tests.support.proxy import proxied
@@ -43,6 +44,7 @@ async def test_the_countdown_example_answers_and_passes_check_adapter(stack):
         ("engine", "countdown"),
         ("agent", "booking"),
         ("backends", "backend"),
+        ("pools", "split_model"),
         ("pipecat", "pipecat_bot"),
         ("livekit", "livekit_agent"),
     ],
@@ -82,3 +84,16 @@ async def test_the_browser_secret_example_creates_a_secret_that_opens_a_session(
         url, protocols=["realtime", f"openai-insecure-api-key.{minted.out.strip()}"]
     )
     assert page.seen[0]["session"]["instructions"] == "Be brief."
+
+
+async def test_the_split_model_example_sings_a_note_for_each_letter(stack):
+    file = ROOT / "examples/split_model.py"
+    gateway, *_ = await asyncio.gather(
+        stack.gateway(), stack.worker(f"{file}:Singer"), stack.worker(f"{file}:Vocoder")
+    )
+    async with connect(gateway.url, model="singer") as call:
+        await call.send_text("abc")
+        sound = b""
+        while not isinstance(event := await anext(call), events.ResponseDone):
+            sound += event.delta if isinstance(event, events.AudioDelta) else b""
+    assert (event.response.status, len(sound)) == ("completed", 3 * 4800)
