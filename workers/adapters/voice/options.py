@@ -42,6 +42,7 @@ class Options(Struct, frozen=True, kw_only=True):
     dtype: Precision = "auto"
     context_tokens: _Positive = 4096
     kv_budget_mb: _Positive | None = None
+    cuda_graphs: bool = False
     repetition_penalty: Annotated[float, Meta(gt=0)] = 1.15
     stt_batch: _Positive = 8
     tts_replicas: _Positive = 1

@@ -1,79 +1,12 @@
 """With continuous batching, each request gets the same tokens as from transformers' `generate`."""
 
-import random
-
 import pytest
 
-from stayline.engine import Batch, Failed, NewRequest, Prompt, RunningRequest, Sampling
-from tests.support.metrics import own
+from stayline.engine import Prompt, Sampling
 from tests.support.models import ARCHITECTURES
+from tests.workers.adapters.voice.driver import Driver, prompt, reused
 
 pytestmark = [pytest.mark.download, pytest.mark.timeout(600)]
-
-
-class Driver:
-    """Replaces the scheduler, so that a test controls the step at which each event happens."""
-
-    def __init__(self, folder, device, budget=100_000):
-        from workers.adapters.voice.local.chat_runner import ChatRunner
-        from workers.adapters.voice.local.language_model import LanguageModel
-
-        self.model = LanguageModel(folder, device, "float32")
-        self.runner = ChatRunner(self.model, budget)
-        self.written, self.failed, self.running = {}, {}, []
-        self.largest_batch = 0
-
-    def step(self, abort=(), **prompts):
-        from workers.adapters.voice.local.chat_runner import Turn
-
-        self.running = [id for id in self.running if id not in {*abort, *prompts}]
-        new, running = [], [RunningRequest(id) for id in self.running]
-        for id, prompt in prompts.items():
-            if id in self.written:
-                running.append(RunningRequest(id, (Turn(0, prompt),)))
-            else:
-                new.append(NewRequest(id=id, client_id=id, row=0, input=Turn(0, prompt)))
-            self.written[id] = []
-        self.running += prompts
-        outcomes = self.runner.step(Batch(aborted=abort, new=new, running=running))
-        self.largest_batch = max(self.largest_batch, len(outcomes))
-        for outcome in outcomes:
-            if isinstance(outcome, Failed):
-                self.failed[outcome.id] = outcome.error
-            elif outcome.output.token is not None:
-                self.written[outcome.id].append(outcome.output.token)
-            if isinstance(outcome, Failed) or outcome.then == "wait":
-                self.running.remove(outcome.id)
-
-    def finish(self, **prompts):
-        self.step(**prompts)
-        while self.running:
-            self.step()
-
-    def alone(self, prompt):
-        import torch
-
-        if prompt.embeddings is None:
-            given = {"input_ids": torch.tensor([prompt.tokens], device=self.model.device)}
-        else:
-            given = {"inputs_embeds": prompt.embeddings[None]}
-        shape = next(iter(given.values())).shape[:2]
-        (tokens,) = self.model.module.generate(
-            **given,
-            attention_mask=torch.ones(shape, dtype=torch.long, device=self.model.device),
-            do_sample=False,
-            max_new_tokens=prompt.sampling.max_tokens,
-        ).tolist()
-        return [token for token in tokens[len(prompt.tokens) :] if token not in self.model.stops]
-
-
-def prompt(length, max_tokens, seed=0, start=(), **sampling):
-    tokens = (*start, *random.Random(f"{length}/{seed}").choices(range(100, 40_000), k=length))
-    return Prompt(tokens=tokens, sampling=Sampling(max_tokens=max_tokens, **sampling))
-
-
-def reused():
-    return own("stage_tokens_total", stage="chat", kind="reused")
 
 
 @pytest.mark.parametrize("kind", [*ARCHITECTURES, "real"])
@@ -149,25 +82,35 @@ def test_over_budget_the_oldest_idle_cache_is_evicted_then_turns_wait(folder_of,
     assert driver.written == {id: driver.alone(asked) for id, asked in prompts.items()}
 
 
-def test_out_of_memory_evicts_idle_caches_then_fails_the_longest_request(folder_of, device):
+def test_out_of_memory_splits_the_batch_and_fails_only_what_does_not_fit_alone(folder_of, device):
     import torch
 
     driver = Driver(folder_of("llama"), device)
     driver.finish(idle=prompt(20, 2))
-    driver.step(short=prompt(5, 10), long=prompt(50, 10))
+    driver.step(short=prompt(5, 10), long=prompt(50, 10), other=prompt(6, 10))
 
-    def too_little_memory(_, inputs, *__):
-        if len(inputs[0]) > 1:
+    def too_little_memory(_, __, arguments):
+        rows, *_, tokens = arguments["attention_mask"].shape
+        if rows > 1 or tokens > 40:
             raise torch.OutOfMemoryError
 
     # Fail in the last layer, after the first layer has written its keys.
-    with driver.model.module.model.layers[-1].mlp.register_forward_pre_hook(too_little_memory):
+    last_layer = driver.model.module.model.layers[-1]
+    with last_layer.register_forward_pre_hook(too_little_memory, with_kwargs=True):
         driver.finish()
     assert {id: error.code for id, error in driver.failed.items()} == {"long": "out_of_memory"}
     assert driver.written["short"] == driver.alone(prompt(5, 10))
+    assert driver.written["other"] == driver.alone(prompt(6, 10))
     before = reused()
     driver.finish(idle=prompt(20, 2))
-    assert reused() == before
+    assert reused() - before == 19
+
+
+def test_a_turn_that_exceeds_the_whole_budget_fails_and_blocks_no_other(folder_of, device):
+    driver = Driver(folder_of("llama"), device, budget=50)
+    driver.finish(long=prompt(46, 5), fits=prompt(45, 5))
+    assert {id: error.code for id, error in driver.failed.items()} == {"long": "out_of_memory"}
+    assert driver.written["fits"] == driver.alone(prompt(45, 5))
 
 
 def test_an_error_in_a_batch_fails_only_its_request(folder_of, device):

@@ -5,6 +5,7 @@ import threading
 from contextlib import aclosing
 
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from stayline import Audio, Item, LoadContext, StaylineError
@@ -119,6 +120,24 @@ async def test_out_of_memory_drops_old_turns_and_fails_only_if_none_are_left(cha
     assert usage.input_tokens <= 100
     with pytest.raises(StaylineError, match=r"The chat stage failed.*out_of_memory"):
         await generate(stage, question("word " * 150, id="next"))
+
+
+async def test_a_second_call_prefills_only_what_follows_the_same_instructions(chat):
+    stage, reads = chat(), []
+    for call, word in enumerate(["Help. ", "Help. ", "Sell. "]):
+        asked = question(f"I am caller {call}", instructions=word * 50, max_tokens=1)
+        before = prefilled()
+        await generate(stage, replace(asked, session_id=str(call)))
+        reads.append(prefilled() - before)
+    assert reads[1] < 15 < 100 < min(reads[0], reads[2])
+
+
+async def test_cuda_graphs_change_no_answer_and_are_ignored_on_a_cpu(chat, device):
+    plain, captured = chat(), chat(cuda_graphs=True, context_tokens=256)
+    with capture_logs() as logs:
+        await captured.warm_up()
+    assert any("cuda_graphs is ignored" in log["event"] for log in logs) == (device.type == "cpu")
+    assert await generate(captured, question("Hello")) == await generate(plain, question("Hello"))
 
 
 async def test_a_barge_in_stops_each_stage_within_one_step(site, folder_of, device, monkeypatch):

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
+import structlog
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,16 +15,20 @@ from stayline.engine import Engine, Prompt, Request, Sampling, pack, unpack
 from stayline.engine.metrics import HANDED_OVER_BYTES
 from workers.adapters.voice.history import older_than, without
 from workers.adapters.voice.local.answer_reader import AnswerFormat, AnswerReader
-from workers.adapters.voice.local.chat_runner import SPARE_TOKENS, ChatRunner, KVCache, Output, Turn
+from workers.adapters.voice.local.chat_runner import ChatRunner, Output
+from workers.adapters.voice.local.devices import is_out_of_memory
 from workers.adapters.voice.local.kv import token_count
 from workers.adapters.voice.local.language_model import LanguageModel
 from workers.adapters.voice.local.prompts import Prompts
+from workers.adapters.voice.local.sequence import KVCache, Turn
 from workers.adapters.voice.options import Options
 from workers.adapters.voice.settings import warn_ignored
 from workers.adapters.voice.stages import CallStart, Chat, LastPiece, Piece, Question
 
+_log = structlog.get_logger()
+
 _CPU_BUDGET = 2 * 2**30
-# The remaining memory is for activations, and for copying the KV cache when the batch changes.
+# The remaining memory is for activations, and for the other stages on the device.
 _GPU_BUDGET_FRACTION = 0.4
 _PART_OVERHEAD = 1024
 # A session keeps one row for its conversation, so its out-of-band responses need other rows.
@@ -58,6 +63,7 @@ class _Call:
         self.turns = 0
         self.first_turn: str | None = None
         """The id of the oldest turn that still fits in the prompt."""
+        self.instruction_tokens = 0
         self.answer: _Answer | None = None
         self.imported: KVCache | None = None
 
@@ -68,18 +74,34 @@ class LocalChat(Chat):
         self._prompts = Prompts(model.tokenizer)
         self._format = AnswerFormat(model)
         self._repetition_penalty = options.repetition_penalty
-        budget = _budget(model, options.kv_budget_mb) // max(model.token_bytes, 1)
+        budget = budget_bytes(model, options.kv_budget_mb) // max(model.token_bytes, 1)
         self._budget = budget
-        self._context = min(
-            options.context_tokens, model.positions or budget, budget - SPARE_TOKENS
-        )
+        self._context = min(options.context_tokens, model.positions or budget, budget)
         if self._context <= options.max_tokens:
             raise ValueError(
                 f"max_tokens={options.max_tokens} leaves no room for a prompt: the model, "
-                f"context_tokens and kv_budget_mb allow {max(self._context, 0)} tokens in all"
+                f"context_tokens and kv_budget_mb allow {self._context} tokens in all"
             )
-        self._engine = Engine(ChatRunner(model, budget), stage="chat", rows=slots * _ROWS_PER_SLOT)
+        self._rows = slots * _ROWS_PER_SLOT
+        self._runner = _runner(model, min(budget, self._rows * self._context))
+        self._wants_graphs = options.cuda_graphs
+        self._engine = Engine(self._runner, stage="chat", rows=self._rows)
         self._calls: dict[str, _Call] = {}
+
+    async def warm_up(self) -> None:
+        if self._wants_graphs:
+            self._wants_graphs = False
+            await asyncio.to_thread(self._capture_graphs)
+        await super().warm_up()
+
+    def _capture_graphs(self) -> None:
+        if self._model.device.type != "cuda" or self._model.empty_layers is None:
+            _log.warning("cuda_graphs is ignored: it needs CUDA and a model that can be batched")
+            return
+        try:
+            self._runner.capture_graphs(self._rows, self._context)
+        except RuntimeError as error:
+            raise ValueError(f"cannot capture the chat model for cuda_graphs: {error}") from error
 
     async def generate(self, question: Question) -> AsyncGenerator[Piece]:
         question = self._with_usable_tools(question)
@@ -163,6 +185,9 @@ class LocalChat(Chat):
         )
         if first_kept and first_kept != first:
             call.first_turn = first_kept[0]
+        call.instruction_tokens = await asyncio.to_thread(
+            self._prompts.instruction_tokens, question, prompt
+        )
         return prompt
 
     async def _generate_tokens(
@@ -204,7 +229,7 @@ class LocalChat(Chat):
         prompt = Prompt(
             tokens=tuple(answer.prompt), written=tuple(answer.tokens), sampling=sampling
         )
-        turn = Turn(call.turns, prompt)
+        turn = Turn(call.turns, prompt, call.instruction_tokens)
         if call.request is None or call.request.ended:
             call.request = self._engine.submit(
                 turn, client_id=question.session_id, state=call.imported
@@ -266,7 +291,17 @@ class LocalChat(Chat):
         return self._model.weight_bytes
 
 
-def _budget(model: LanguageModel, megabytes: int | None) -> int:
+def _runner(model: LanguageModel, tokens: int) -> ChatRunner:
+    try:
+        return ChatRunner(model, tokens)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    megabytes = tokens * model.token_bytes // 2**20
+    raise ValueError(f"{model.device} has no room for {megabytes} MB of KV cache: set kv_budget_mb")
+
+
+def budget_bytes(model: LanguageModel, megabytes: int | None) -> int:
     if megabytes is not None:
         return megabytes * 2**20
     if model.device.type != "cuda":

@@ -1,28 +1,23 @@
 """Continuous batching for chat. A session has one request, which keeps its cache between turns."""
 
 from collections.abc import Iterator
-from typing import Any
 
+import numpy as np
 import torch
 from msgspec import Struct
 
 from stayline import StaylineError
-from stayline.engine import Batch, Exported, Failed, Outcome, Prompt, Result, Runner
+from stayline.engine import Batch, Exported, Failed, Outcome, Result, Runner
 from stayline.engine.metrics import TOKENS
-from workers.adapters.voice.local.devices import as_failure, check_device, is_out_of_memory
-from workers.adapters.voice.local.kv import Block, Layers
+from workers.adapters.voice.local.devices import as_failure, check_device, is_out_of_memory, upload
+from workers.adapters.voice.local.kv import PagedCache
 from workers.adapters.voice.local.language_model import LanguageModel
-from workers.adapters.voice.local.sampling import choose
+from workers.adapters.voice.local.passes import Passes
+from workers.adapters.voice.local.sampling import NOT_FINITE, choose
+from workers.adapters.voice.local.sequence import EMBEDDING, KVCache, Sequence, Turn
 
 # A long prompt is prefilled over several steps, so that other sessions can keep decoding.
 _PREFILL_TOKENS = 256
-SPARE_TOKENS = 32
-_EMBEDDING = -1
-
-
-class Turn(Struct, frozen=True):
-    number: int
-    prompt: Prompt
 
 
 class Output(Struct, frozen=True):
@@ -31,90 +26,66 @@ class Output(Struct, frozen=True):
     is_last: bool
 
 
-class KVCache(Struct, frozen=True):
-    tokens: list[int]
-    layers: Layers
-
-
-class _Sequence:
-    """One request's tokens. A row of `block` holds the KV cache of the first `cached` tokens."""
-
-    def __init__(self, id: str, turn: Turn) -> None:
-        self.id = id
-        self.turn = turn
-        self.tokens: list[int] = []
-        self.prompt_length = self.cached = self.row = 0
-        self.block: Block | None = None
-        self.own_cache: Any = None
-
-    def begin(self, turn: Turn) -> None:
-        prompt, self.turn = turn.prompt, turn
-        embedded = 0 if prompt.embeddings is None else len(prompt.embeddings)
-        tokens = [*[_EMBEDDING] * embedded, *prompt.tokens, *prompt.written]
-        # Always process the last token again, because its logits give the next token.
-        limit, same = min(self.cached, len(tokens) - 1), 0
-        while same < limit and tokens[same] == self.tokens[same] != _EMBEDDING:
-            same += 1
-        self.tokens, self.prompt_length = tokens, len(tokens) - len(prompt.written)
-        self.cached = same
-        if self.block is None or not same:
-            self.drop_cache()
-
-    def drop_cache(self) -> None:
-        self.cached, self.block, self.own_cache = 0, None, None
-
-    @property
-    def is_decoding(self) -> bool:
-        return len(self.tokens) - self.cached == 1 and self.tokens[-1] != _EMBEDDING
-
-    @property
-    def max_length(self) -> int:
-        return self.prompt_length + self.turn.prompt.sampling.max_tokens + SPARE_TOKENS
+_Chosen = list[tuple[list[Sequence], torch.Tensor]]
+"""The sequences of each pass, and their next tokens, which are still on the device."""
 
 
 class ChatRunner(Runner[Turn, Output, KVCache]):
-    """Runs the chat model within a KV cache budget, which is given in tokens.
+    """Runs the chat model within a KV cache budget, which is given in tokens and allocated at once.
 
     To stay in the budget, idle caches are evicted, oldest first. If that fails, new turns wait.
     """
 
     def __init__(self, model: LanguageModel, budget: int) -> None:
         self._model = model
-        self._budget = budget
+        self._is_paged = model.empty_layers is not None
+        self._cache = PagedCache(model.empty_layers or [], budget, model.device)
+        self._passes = Passes(model, self._cache)
         # The sequences are ordered by the start of their latest turn.
-        self._sequences: dict[str, _Sequence] = {}
-        self._stepping: list[_Sequence] = []
+        self._sequences: dict[str, Sequence] = {}
+
+    def capture_graphs(self, rows: int, tokens: int) -> None:
+        """Replay decode passes up to this size as CUDA graphs. Call this before the first step."""
+        assert not self._sequences
+        with torch.inference_mode():
+            self._passes.capture_graphs(rows, tokens)
 
     def step(self, batch: Batch[Turn, KVCache]) -> list[Outcome[Output, KVCache]]:
         with torch.inference_mode():
             outcomes = list(self._apply_batch(batch))
-            self._fit_budget({new.id for new in batch.new} | {old.id for old in batch.running})
-            decoding = [sequence for sequence in self._stepping if sequence.is_decoding]
+            wanted = {new.id for new in batch.new} | {old.id for old in batch.running}
+            admitted, too_long = self._admit(wanted)
+            outcomes += [self._fail(s, as_failure(MemoryError())) for s in too_long]
+            decoding = [sequence for sequence in admitted if sequence.is_decoding]
+            chosen: _Chosen = []
             allowance = _PREFILL_TOKENS
-            for sequence in [s for s in self._stepping if not s.is_decoding]:
-                if count := min(self._prefill_length(sequence), allowance):
+            for sequence in [s for s in admitted if not s.is_decoding]:
+                # An earlier sequence of this step may have prefilled the same instructions.
+                self._share_instructions(sequence)
+                if count := min(sequence.prefill_length, allowance):
                     allowance -= count
-                    outcomes += self._try_advance([sequence], count)
-            can_batch = self._model.empty_layers is not None and decoding
-            for group in [decoding] if can_batch else [[sequence] for sequence in decoding]:
-                outcomes += self._try_advance(group, 1)
-            self._compact_others(decoding)
-            self._stepping = []
+                    outcomes += self._try_advance([sequence], count, chosen)
+            for group in [decoding] if self._is_paged and decoding else [[s] for s in decoding]:
+                outcomes += self._try_advance(group, 1, chosen)
+            if chosen:
+                # This is the step's only transfer to the host.
+                tokens = torch.cat([tokens for _, tokens in chosen]).tolist()
+                sequences = [sequence for group, _ in chosen for sequence in group]
+                outcomes += map(self._append_token, sequences, tokens)
         return outcomes
 
     def _apply_batch(self, batch: Batch[Turn, KVCache]) -> Iterator[Outcome[Output, KVCache]]:
         for id in batch.export:
-            if (sequence := self._sequences[id]).block is not None:
-                tokens = sequence.tokens[: sequence.cached]
-                yield Exported(id, KVCache(tokens, self._layers(sequence)))
+            if (sequence := self._sequences.get(id)) and (cache := self._export(sequence)):
+                yield Exported(id, cache)
         for id in (*batch.finished, *batch.aborted):
-            self._sequences.pop(id, None)
+            if sequence := self._sequences.pop(id, None):
+                sequence.keep(0)
         turns = {old.id: old.chunks[-1] for old in batch.running if old.chunks}
         for new in batch.new:
-            self._sequences[new.id] = sequence = _Sequence(new.id, new.input)
+            imported = new.state if self._is_paged else None
+            self._sequences[new.id] = Sequence(new.id, new.input, self._cache, imported)
             turns[new.id] = new.input
-            if new.state is not None:
-                self._import_cache(sequence, new.state)
         for id, turn in turns.items():
             sequence = self._sequences.pop(id)
             sequence.begin(turn)
@@ -124,142 +95,126 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
             else:
                 yield Failed(id, StaylineError("empty_prompt", "The prompt is empty"))
 
-    def _import_cache(self, sequence: _Sequence, cache: KVCache) -> None:
-        # If the device has no memory for the cache, the tokens are prefilled again.
+    def _export(self, sequence: Sequence) -> KVCache | None:
+        if not (self._is_paged and (count := sequence.cached)):
+            return None
+        if sequence.imported is not None:
+            layers = [(keys[:, :count], values[:, :count]) for keys, values in sequence.imported]
+            return KVCache(sequence.tokens[:count], layers)
         try:
-            sequence.block = Block([cache.layers], SPARE_TOKENS, self._model.device)
-            sequence.tokens, sequence.cached = cache.tokens, len(cache.tokens)
+            return KVCache(sequence.tokens[:count], self._cache.read(sequence.pages[:count]))
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
+            return None
 
-    def _fit_budget(self, wanted: set[str]) -> None:
-        max_length = 0
-        for sequence in self._sequences.values():
-            if sequence.id in wanted:
-                widest = max(max_length, sequence.max_length)
-                if self._stepping and widest * (len(self._stepping) + 1) > self._budget:
+    def _admit(self, wanted: set[str]) -> tuple[list[Sequence], list[Sequence]]:
+        """Return the sequences that have pages for their turn, and those that can never fit."""
+        admitted: list[Sequence] = []
+        too_long = []
+        for sequence in [s for s in self._sequences.values() if s.id in wanted]:
+            if len(sequence.pages) + sequence.missing_pages > self._cache.size:
+                too_long.append(sequence)
+                continue
+            if sequence.missing_pages:
+                self._share_instructions(sequence)
+                if not self._make_room(sequence, admitted, wanted):
                     break
-                max_length = widest
-                self._stepping.append(sequence)
-        idle = self._idle()
-        excess = max_length * len(self._stepping) + sum(s.cached for s in idle) - self._budget
-        while excess > 0 and idle:
-            excess -= idle[0].cached
-            idle.pop(0).drop_cache()
+                sequence.reserve()
+                self._load_imported(sequence)
+            admitted.append(sequence)
+        return admitted, too_long
 
-    def _idle(self) -> list[_Sequence]:
-        stepping = set(self._stepping)
-        return [s for s in self._sequences.values() if s.cached and s not in stepping]
+    def _make_room(self, sequence: Sequence, admitted: list[Sequence], wanted: set[str]) -> bool:
+        needed, kept = sequence.missing_pages, {sequence, *admitted}
+        if self._cache.free >= needed:
+            return True
+        if self._cache.free_if_only([s.pages for s in kept]) < needed:
+            return False
+        others = [s for s in self._sequences.values() if s not in kept and len(s.pages)]
+        # An interrupted turn still has its reserved pages.
+        for other in others:
+            other.keep(other.cached)
+        for other in sorted(others, key=lambda other: other.id in wanted):
+            if self._cache.free < needed:
+                other.keep(0)
+        return True
 
-    def _prefill_length(self, sequence: _Sequence) -> int:
-        """How many inputs one pass can prefill. A pass cannot mix embeddings and tokens."""
-        unread = sequence.tokens[sequence.cached :]
-        return unread.count(_EMBEDDING) or len(unread)
+    def _share_instructions(self, sequence: Sequence) -> None:
+        """Use the pages of another sequence that has cached the same instructions.
 
-    def _try_advance(self, group: list[_Sequence], count: int) -> list[Outcome[Output, KVCache]]:
+        Only whole instructions match. With any common prefix, a caller could use response times to
+        guess another call's prompt token by token.
+        """
+        if not self._is_paged or sequence.cached >= (count := len(tokens := sequence.instructions)):
+            return
+        for other in self._sequences.values():
+            if other.cached >= count and other.imported is None and other.instructions == tokens:
+                TOKENS.labels("chat", "reused").inc(count - sequence.cached)
+                sequence.share(other, count)
+                return
+
+    def _load_imported(self, sequence: Sequence) -> None:
+        layers, sequence.imported = sequence.imported, None
+        if layers is not None:
+            try:
+                self._cache.write(sequence.pages[: sequence.cached], layers)
+            except (RuntimeError, ValueError):
+                # The device is out of memory or the cache is incomplete, so prefill the tokens.
+                check_device(self._model.device)
+                sequence.cached = 0
+
+    def _try_advance(self, group: list[Sequence], count: int, chosen: _Chosen) -> list[Failed]:
         try:
-            return self._advance(group, count)
+            self._advance(group, count, chosen)
+            return []
         except Exception as error:
-            out_of_memory, failure = is_out_of_memory(error), as_failure(error)
+            failure = as_failure(error)
         check_device(self._model.device)
-        if self._model.empty_layers is None:
-            # The model's own cache may be partly updated, so a retry is not safe.
+        if (half := len(group) // 2) == 0:
             return [self._fail(group[0], failure)]
-        if out_of_memory and (idle := self._idle()):
-            for sequence in idle:
-                sequence.drop_cache()
-            return self._try_advance(group, count)
-        if out_of_memory or len(group) == 1:
-            culprit = max(group, key=lambda sequence: len(sequence.tokens))
-            rest = [sequence for sequence in group if sequence is not culprit]
-            failed = self._fail(culprit, failure)
-            return [failed, *(self._try_advance(rest, count) if rest else ())]
-        return [outcome for one in group for outcome in self._try_advance([one], count)]
+        # Retry in halves. That needs less memory, and isolates the request that fails.
+        halves = group[:half], group[half:]
+        return [failed for part in halves for failed in self._try_advance(part, count, chosen)]
 
-    def _fail(self, sequence: _Sequence, error: Exception) -> Failed:
-        sequence.drop_cache()
+    def _fail(self, sequence: Sequence, error: Exception) -> Failed:
+        sequence.keep(0)
         return Failed(sequence.id, error)
 
-    def _advance(self, group: list[_Sequence], count: int) -> list[Outcome[Output, KVCache]]:
-        inputs, first = self._inputs(group, count), group[0]
+    def _advance(self, group: list[Sequence], count: int, chosen: _Chosen) -> None:
+        first = group[0]
         kind = "decoded" if first.is_decoding else "prefilled"
-        if self._model.empty_layers is None:
-            block = None
+        if not self._is_paged:
+            inputs = self._inputs(first, count)
             logits, first.own_cache = self._model.forward(inputs, first.own_cache)
+        elif first.is_decoding:
+            pages = [s.pages[: s.cached + 1] for s in group]
+            logits = self._passes.decode([s.tokens[-1] for s in group], pages)
         else:
-            block = self._block_for(group, count)
-            cache, arguments = block.arguments(count)
-            logits, _ = self._model.forward(inputs, cache, **arguments)
-        tokens = None
+            inputs = self._inputs(first, count)
+            logits = self._passes.prefill(inputs, first.pages[: first.cached + count])
         if first.cached + count == len(first.tokens):
             rows = [(s.turn.prompt.sampling, s.tokens[s.prompt_length :]) for s in group]
-            tokens = choose(logits, rows)
+            chosen.append((group, choose(logits, rows)))
         # Update the state only now, so that a failure above can be retried.
-        if block is not None:
-            block.width += count
         for sequence in group:
             sequence.cached += count
         TOKENS.labels("chat", kind).inc(count * len(group))
-        return list(map(self._append_token, group, tokens or ()))
 
-    def _inputs(self, group: list[_Sequence], count: int) -> torch.Tensor:
-        first, module = group[0], self._model.module
-        if first.tokens[first.cached] == _EMBEDDING:
-            embeddings = first.turn.prompt.embeddings[first.cached : first.cached + count]
-            return embeddings[None].to(module.device, module.dtype)
-        tokens = [s.tokens[s.cached : s.cached + count] for s in group]
-        return torch.tensor(tokens, device=module.device)
+    def _inputs(self, sequence: Sequence, count: int) -> torch.Tensor:
+        span, module = slice(sequence.cached, sequence.cached + count), self._model.module
+        if sequence.tokens[sequence.cached] == EMBEDDING:
+            return sequence.turn.prompt.embeddings[span][None].to(module.device, module.dtype)
+        return upload(np.array([sequence.tokens[span]], np.int64), self._model.device)
 
-    def _append_token(self, sequence: _Sequence, token: int | None) -> Outcome[Output, KVCache]:
-        if token is None:
+    def _append_token(self, sequence: Sequence, token: int) -> Outcome[Output, KVCache]:
+        if token == NOT_FINITE:
             problem = "The model's logits are not finite: try a higher precision"
             return self._fail(sequence, StaylineError("engine_error", problem))
-        if token in self._model.stops:
-            token = None
-        else:
+        if not (is_stop := token in self._model.stops):
             sequence.tokens.append(token)
         length = len(sequence.tokens) - sequence.prompt_length
-        is_last = token is None or length >= sequence.turn.prompt.sampling.max_tokens
-        if is_last and sequence.block is None:
-            sequence.drop_cache()
-        written = Output(sequence.turn.number, token, is_last)
+        if is_last := is_stop or length >= sequence.turn.prompt.sampling.max_tokens:
+            sequence.keep(sequence.cached if self._is_paged else 0)
+        written = Output(sequence.turn.number, None if is_stop else token, is_last)
         return Result(sequence.id, written, then="wait" if is_last else "run")
-
-    def _layers(self, sequence: _Sequence) -> Layers:
-        if sequence.block is None:
-            return self._model.empty_layers or []
-        return sequence.block.layers_of(sequence.row, sequence.cached)
-
-    def _block_for(self, group: list[_Sequence], count: int) -> Block:
-        """Return the group's block. Rebuild a full block, or if a sequence came, left or shrank."""
-        block = group[0].block
-        if (
-            block is not None
-            and len(block.starts) == len(group)
-            and block.width + count <= block.capacity
-            and all(
-                s.block is block and s.row == row and block.starts[row] + s.cached == block.width
-                for row, s in enumerate(group)
-            )
-        ):
-            return block
-        return self._move(group, room=count + SPARE_TOKENS)
-
-    def _move(self, group: list[_Sequence], room: int) -> Block:
-        block = Block([self._layers(sequence) for sequence in group], room, self._model.device)
-        for row, sequence in enumerate(group):
-            sequence.block, sequence.row = block, row
-        return block
-
-    def _compact_others(self, decoding: list[_Sequence]) -> None:
-        """Move sequences that left the batch to their own blocks, so the old block can be freed."""
-        staying = set(decoding)
-        for sequence in self._sequences.values():
-            if sequence.block and len(sequence.block.starts) > 1 and sequence not in staying:
-                try:
-                    self._move([sequence], room=0)
-                except RuntimeError as error:
-                    if not is_out_of_memory(error):
-                        raise
-                    sequence.drop_cache()

@@ -1,9 +1,11 @@
-"""Chooses devices and dtypes, and classifies device errors."""
+"""Chooses devices and dtypes, copies inputs to a device, and classifies device errors."""
 
 import traceback
+from typing import Any
 
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from stayline import StaylineError
 from workers.adapters.voice.options import Precision
@@ -26,6 +28,14 @@ def dtype_for(precision: Precision, device: torch.device, on_gpu: str) -> str:
     if precision != "auto":
         return precision
     return on_gpu if device.type == "cuda" else "float32"
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy an array to the device, without waiting for the work that the device has queued."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def check_device(device: torch.device) -> None:

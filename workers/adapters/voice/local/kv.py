@@ -1,67 +1,121 @@
-"""The KV cache of several sequences, laid out for one batched forward pass."""
+"""The KV cache of all sequences: one allocation, divided into pages of one token each."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from numpy.typing import NDArray
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+from workers.adapters.voice.local.devices import upload
 
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 """One sequence's keys and values for each layer, shaped (heads, tokens, width)."""
+
+Pages = NDArray[np.int64]
+NO_PAGES: Pages = np.empty(0, np.int64)
 
 
 def token_count(layers: Layers) -> int:
     return int(layers[0][0].shape[1])
 
 
-class Block:
-    """A KV cache with one row per sequence, left-padded so that all rows end in the same column.
+class PagedCache:
+    """Stores keys and values at fixed addresses, and counts the references to each page.
 
-    Spare columns on the right let a step append without copying the cache. A column that is in use
-    never changes, so tensor views of that column stay valid.
+    A new page is not cleared, so a sequence must read only the pages that have been written.
     """
 
-    def __init__(self, sequences: Sequence[Layers], room: int, device: torch.device) -> None:
-        self.width = max(map(token_count, sequences))
-        self.starts = [self.width - token_count(layers) for layers in sequences]
-        self.capacity = self.width + room
+    def __init__(self, empty_layers: Layers, size: int, device: torch.device) -> None:
+        self.size = self.free = size
         self._device = device
-        self._layers = [
-            (self._stack([keys for keys, _ in layer]), self._stack([values for _, values in layer]))
-            for layer in zip(*sequences, strict=True)
+        self._layers = [(self._like(keys), self._like(values)) for keys, values in empty_layers]
+        self._references = np.zeros(size, np.int32)
+        # A stack reuses the latest pages, so a CPU's memory grows only to the peak of its use.
+        self._free_pages = np.arange(size, dtype=np.int64)[::-1].copy()
+
+    def _like(self, empty: torch.Tensor) -> torch.Tensor:
+        heads, _, width = empty.shape
+        return torch.empty((self.size, heads, width), dtype=empty.dtype, device=self._device)
+
+    def allocate(self, count: int) -> Pages:
+        assert 0 <= count <= self.free
+        self.free -= count
+        return self.share(self._free_pages[self.free : self.free + count][::-1])
+
+    def share(self, pages: Pages) -> Pages:
+        self._references[pages] += 1
+        return pages.copy()
+
+    def release(self, pages: Pages) -> None:
+        self._references[pages] -= 1
+        unused = pages[self._references[pages] == 0]
+        self._free_pages[self.free : self.free + len(unused)] = unused[::-1]
+        self.free += len(unused)
+
+    def free_if_only(self, kept: Sequence[Pages]) -> int:
+        """Return how many pages would be free if all pages but `kept` were released."""
+        is_kept = np.zeros(self.size, np.bool_)
+        is_kept[np.concatenate(kept)] = True
+        return self.size - int(np.count_nonzero(is_kept))
+
+    def read(self, pages: Pages) -> Layers:
+        """Copy the pages to host memory."""
+        index = upload(pages, self._device)
+        return [
+            (keys[index].cpu().transpose(0, 1), values[index].cpu().transpose(0, 1))
+            for keys, values in self._layers
         ]
 
-    def _stack(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        heads, _, size = tensors[0].shape
-        shape = (len(tensors), heads, self.capacity, size)
-        stacked = torch.zeros(shape, dtype=tensors[0].dtype, device=self._device)
-        for row, tensor in enumerate(tensors):
-            stacked[row, :, self.starts[row] : self.width] = tensor
-        return stacked
+    def write(self, pages: Pages, layers: Layers) -> None:
+        """Fill the pages with the first tokens of `layers`."""
+        index = upload(pages, self._device)
+        for stored, given in zip(self._layers, layers, strict=True):
+            for target, source in zip(stored, given, strict=True):
+                target[index] = source[:, : len(pages)].to(self._device).transpose(0, 1)
 
-    def layers_of(self, row: int, tokens: int) -> Layers:
-        span = slice(self.starts[row], self.starts[row] + tokens)
-        return [(keys[row, :, span], values[row, :, span]) for keys, values in self._layers]
+    def for_pass(self, table: torch.Tensor, count: int) -> Cache:
+        """Return the cache for a forward pass over `count` new tokens in each row.
 
-    def arguments(self, count: int) -> tuple[Cache, dict[str, Any]]:
-        """Return model arguments for `count` more tokens. Add `count` to `width` after the pass."""
-        cache = Cache(layers=[_Layer(keys, values, self.width) for keys, values in self._layers])
-        starts = torch.tensor(self.starts, device=self._device)[:, None]
-        positions = torch.arange(self.width + count, device=self._device) - starts
-        return cache, {"attention_mask": positions >= 0, "position_ids": positions[:, self.width :]}
+        `table` has the pages of each row. Its last `count` columns are for the new tokens.
+        """
+        read, written = table.flatten(), table[:, -count:].flatten()
+        past = table.shape[1] - count
+        return Cache(layers=[_Layer(stored, read, written, past) for stored in self._layers])
 
 
-class _Layer(DynamicLayer):  # type: ignore[misc]
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, width: int) -> None:
+class _Layer(CacheLayerMixin):  # type: ignore[misc]
+    """Writes one layer's new keys and values to their pages, and gathers each row's pages."""
+
+    is_sliding = False
+    # Otherwise transformers reads each decode step's mask back to the host, to look for padding.
+    is_compileable = True
+
+    def __init__(
+        self, stored: Sequence[torch.Tensor], read: torch.Tensor, written: torch.Tensor, past: int
+    ) -> None:
         super().__init__()
-        self._buffers = keys, values
-        self.keys, self.values = keys[:, :, :width], values[:, :, :width]
-        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
+        self._stored, self._read, self._written, self._length = stored, read, written, past
+        self.is_initialized = True
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        start = self.keys.shape[2]
-        self.keys, self.values = (room[:, :, : start + keys.shape[2]] for room in self._buffers)
-        self.keys[:, :, start:], self.values[:, :, start:] = keys, values
-        return self.keys, self.values
+        self._length += keys.shape[2]
+        return self._extend(self._stored[0], keys), self._extend(self._stored[1], values)
+
+    def _extend(self, stored: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        stored.index_copy_(0, self._written, new.transpose(1, 2).flatten(0, 1).to(stored.dtype))
+        return stored.index_select(0, self._read).unflatten(0, (len(new), -1)).transpose(1, 2)
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self._length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def lazy_initialization(self, *_: object) -> None:
+        pass

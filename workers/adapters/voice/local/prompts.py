@@ -16,6 +16,7 @@ _FILL_AFTER_TRIM = 0.75
 _KEPT_IN_EACH_STEP = 0.75
 _MAX_TOKEN_CHARS = 32
 _TEST_TOOL = Tool(name="test_tool", description="A test", parameters={"properties": {}})
+_UNLIKELY_TURN = Item(id="unlikely", role="user", modality="text", text="~")
 
 
 class Prompts:
@@ -70,6 +71,15 @@ class Prompts:
                 raise StaylineError("context_length_exceeded", message)
             fill = _FILL_AFTER_TRIM if ratio is None else ratio
             history, wanted = fewer, base + int((limit - base) * fill)
+
+    def instruction_tokens(self, question: Question, prompt: list[int]) -> int:
+        """Return the length of the prompt's start that depends only on instructions and tools."""
+        try:
+            other = self._render(question, [_UNLIKELY_TURN])
+        except StaylineError:
+            return 0
+        pairs = enumerate(zip(prompt, other, strict=False))
+        return next((index for index, (own, others) in pairs if own != others), 0)
 
     def _render_if_short(
         self, question: Question, history: Sequence[Item], limit: int
