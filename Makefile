@@ -55,6 +55,7 @@ bench: .venv/dev-voice redis
 	$(BIN)/python -m bench.false_deaths
 	$(BIN)/python -m bench.neighbours
 	$(BIN)/python -m bench.voice
+	$(BIN)/python -m bench.gpu
 	$(BIN)/python -m bench.turns
 	$(BIN)/python -m bench.bots
 	$(BIN)/python -m bench.callers
