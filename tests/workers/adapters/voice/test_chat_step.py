@@ -127,10 +127,11 @@ class CallingRecorder:
 
 @pytest.mark.parametrize("kind", ["qwen3", "mistral", "gpt2"])
 def test_graphs_give_the_tokens_of_generate(folder_of, device, kind, monkeypatch):
-    from workers.adapters.voice.local import graphs
+    from workers.adapters.voice.local import graphs, kv
 
     if device.type == "cpu":
         monkeypatch.setattr(graphs, "Recorder", CallingRecorder)
+        monkeypatch.setattr(kv, "_stores_by_head", lambda _: False)
     shapes, replay = set(), graphs.Graphs.replay
     monkeypatch.setattr(
         graphs.Graphs, "replay", lambda self, table: shapes.add(table.shape) or replay(self, table)

@@ -20,6 +20,11 @@ def token_count(layers: Layers) -> int:
     return int(layers[0][0].shape[1])
 
 
+def _stores_by_head(device: torch.device) -> bool:
+    """A CPU attends faster if a head's tokens are adjacent. A GPU needs larger pieces to gather."""
+    return bool(device.type == "cpu")
+
+
 class PagedCache:
     """Stores keys and values at fixed addresses, and counts the references to each page.
 
@@ -35,8 +40,11 @@ class PagedCache:
         self._free_pages = np.arange(size, dtype=np.int64)[::-1].copy()
 
     def _like(self, empty: torch.Tensor) -> torch.Tensor:
+        """Return storage with the shape (pages, heads, width)."""
         heads, _, width = empty.shape
-        return torch.empty((self.size, heads, width), dtype=empty.dtype, device=self._device)
+        if _stores_by_head(self._device):
+            return empty.new_empty((heads, self.size, width)).transpose(0, 1)
+        return empty.new_empty((self.size, heads, width))
 
     def allocate(self, count: int) -> Pages:
         assert 0 <= count <= self.free
@@ -79,34 +87,56 @@ class PagedCache:
 
         `table` has the pages of each row. Its last `count` columns are for the new tokens.
         """
-        read, written = table.flatten(), table[:, -count:].flatten()
-        past = table.shape[1] - count
-        return Cache(layers=[_Layer(stored, read, written, past) for stored in self._layers])
+        access, past = _Access(table, count), table.shape[1] - count
+        return Cache(layers=[_Layer(stored, access, past) for stored in self._layers])
+
+
+class _Access:
+    """Writes and gathers the pages of one forward pass, in any layer."""
+
+    def __init__(self, table: torch.Tensor, count: int) -> None:
+        self._read, self._written = table.flatten(), table[:, -count:].flatten()
+        self._indexes: dict[int, torch.Tensor] = {}
+        self._buffers: dict[object, torch.Tensor] = {}
+
+    def extend(self, kind: str, stored: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        """Store the new keys or values, and return those of all tokens, until the next layer."""
+        stored.index_copy_(0, self._written, new.transpose(1, 2).flatten(0, 1).to(stored.dtype))
+        size, heads, width = stored.shape
+        if stored.is_contiguous():
+            gathered = self._gather(kind, stored.flatten(1), self._read)
+            return gathered.view(len(new), -1, heads, width).transpose(1, 2)
+        if heads not in self._indexes:
+            starts = torch.arange(heads, device=stored.device)[:, None] * size
+            self._indexes[heads] = (starts + self._read).flatten()
+        gathered = self._gather(kind, stored.transpose(0, 1).flatten(0, 1), self._indexes[heads])
+        return gathered.view(heads, len(new), -1, width).transpose(0, 1)
+
+    def _gather(self, kind: str, source: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+        # The layers reuse one buffer. On a CPU, a new one costs more in page faults than the copy.
+        key = kind, source.shape, source.dtype
+        self._buffers[key] = torch.index_select(source, 0, index, out=self._buffers.get(key))
+        return self._buffers[key]
 
 
 class _Layer(CacheLayerMixin):  # type: ignore[misc]
-    """Writes one layer's new keys and values to their pages, and gathers each row's pages."""
-
     is_sliding = False
     # Otherwise transformers reads each decode step's mask back to the host, to look for padding.
     is_compileable = True
 
-    def __init__(
-        self, stored: Sequence[torch.Tensor], read: torch.Tensor, written: torch.Tensor, past: int
-    ) -> None:
+    def __init__(self, stored: Sequence[torch.Tensor], access: _Access, length: int) -> None:
         super().__init__()
-        self._stored, self._read, self._written, self._length = stored, read, written, past
+        self._stored, self._access, self._length = stored, access, length
         self.is_initialized = True
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         self._length += keys.shape[2]
-        return self._extend(self._stored[0], keys), self._extend(self._stored[1], values)
-
-    def _extend(self, stored: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        stored.index_copy_(0, self._written, new.transpose(1, 2).flatten(0, 1).to(stored.dtype))
-        return stored.index_select(0, self._read).unflatten(0, (len(new), -1)).transpose(1, 2)
+        return (
+            self._access.extend("keys", self._stored[0], keys),
+            self._access.extend("values", self._stored[1], values),
+        )
 
     def get_seq_length(self) -> int:
         return self._length

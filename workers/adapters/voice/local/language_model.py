@@ -53,6 +53,9 @@ class LanguageModel:
         layers = getattr(cache, "layers", [None])
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
             return None
+        # With fewer, a layer reuses an earlier layer's keys, which the paged cache overwrites.
+        if len(layers) < getattr(self.module.config.get_text_config(), "num_hidden_layers", 0):
+            return None
         return [(layer.keys[0, :, :0], layer.values[0, :, :0]) for layer in layers]
 
     def _fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """The two forward passes over the paged cache: prefill for one sequence, and decode for a batch."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,6 +15,8 @@ from workers.adapters.voice.local.language_model import LanguageModel
 # A row of the decode table has a token, the token's position, and then the left-padded pages.
 _TOKEN, _POSITION, _PAGES = range(3)
 _SMALLEST_GRAPH_TOKENS = 128
+# On a GPU, attention pads any other mask again in each layer.
+_TOKEN_MULTIPLE = 16
 
 
 class Passes:
@@ -39,9 +42,10 @@ class Passes:
 
     def decode(self, tokens: Sequence[int], pages: Sequence[Pages]) -> torch.Tensor:
         """Process one token for each row. The token belongs to the last of the row's pages."""
-        rows, columns = len(tokens), _PAGES + max(map(len, pages))
-        captured = self._graphs.shape_for(rows, columns) if self._graphs else None
-        table = np.empty(captured or (rows, columns), np.int64)
+        rows, longest = len(tokens), max(map(len, pages))
+        captured = self._graphs.shape_for(rows, _PAGES + longest) if self._graphs else None
+        width = math.ceil(longest / _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+        table = np.empty(captured or (rows, _PAGES + width), np.int64)
         for row, token, own in zip(table, tokens, pages, strict=False):
             row[_TOKEN], row[_POSITION] = token, len(own) - 1
             # A mask does not hide a NaN, so the padding must not be another sequence's page.
