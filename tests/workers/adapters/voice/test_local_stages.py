@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from contextlib import aclosing
 
 import pytest
@@ -186,7 +187,9 @@ async def test_a_call_stays_on_its_replica_and_calls_are_balanced(site, folder_o
         await wire.until("response.done")
     turns = [[call.turns for call in chat._calls.values()] for chat in voice._replicas.chats]
     assert turns == [[2, 2], [2, 2]]
+    caches = weakref.WeakSet(chat._runner._cache for chat in voice._replicas.chats)
     await voice.sleep(LOAD_CONTEXT)
+    await until(lambda: not caches)
 
 
 async def test_imported_caches_stay_within_the_budget(chat):
