@@ -83,9 +83,10 @@ class LocalChat(Chat):
                 f"context_tokens and kv_budget_mb allow {self._context} tokens in all"
             )
         self._rows = slots * _ROWS_PER_SLOT
-        self._runner = _runner(model, min(budget, self._rows * self._context))
+        runner = _runner(model, min(budget, self._rows * self._context))
+        self._runner: ChatRunner | None = runner
         self._wants_graphs = options.cuda_graphs
-        self._engine = Engine(self._runner, stage="chat", rows=self._rows)
+        self._engine = Engine(runner, stage="chat", rows=self._rows)
         self._calls: dict[str, _Call] = {}
 
     async def warm_up(self) -> None:
@@ -98,6 +99,7 @@ class LocalChat(Chat):
         if self._model.device.type != "cuda" or self._model.empty_layers is None:
             _log.warning("cuda_graphs is ignored: it needs CUDA and a model that can be batched")
             return
+        assert self._runner is not None
         try:
             self._runner.capture_graphs(self._rows, self._context)
         except RuntimeError as error:
@@ -288,6 +290,8 @@ class LocalChat(Chat):
 
     async def stop(self) -> int:
         await self._engine.stop()
+        # Free the KV cache even if a session still refers to this stage.
+        self._runner = None
         return self._model.weight_bytes
 
 
