@@ -101,7 +101,8 @@ local function finish(event_type, reason, retryable, options)
   local kept_ms = math.max(lease.disconnect_grace_ms, MIN_KEPT_MS)
   redis.call('PEXPIRE', keys.lease, kept_ms)
   redis.call('PEXPIRE', keys.events, kept_ms)
-  if lease.has_backends then
+  -- A failover can lose a backend's join, while the worker goes on writing events for it.
+  if lease.has_backends or lease.backend_events_bytes then
     redis.call('UNLINK', keys.backend_commands)
     redis.call('PEXPIRE', keys.backends, kept_ms)
     redis.call('PEXPIRE', keys.backend_events, kept_ms)

@@ -173,3 +173,15 @@ async def test_a_command_that_redis_lost_after_it_was_applied_is_not_applied_aga
         await set_instructions(resumed, number)
     updates = [(await caller.until("session.updated"))["session"] for _ in range(3)]
     assert [session["instructions"] for session in updates] == ["1", "2", "3"]
+
+
+async def test_events_for_a_backend_expire_even_if_redis_has_lost_its_join(site, store):
+    caller = await site.ga(url := await site.serving(Puppet()))
+    await site.backend(url, caller)
+    shard, id = store.shard(caller.session_id), caller.session_id
+    await caller.say("Hello", respond=False)
+    await until(lambda: store.command("EXISTS", shard.backend_events(id)))
+    await store.command("HDEL", shard.lease(id), "has_backends")
+    await store.command("DEL", shard.backends(id))
+    await store.end(id, "test_over")
+    assert await store.command("PTTL", shard.backend_events(id)) > 0
