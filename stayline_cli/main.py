@@ -1,5 +1,6 @@
 """The entry point. It reports every user error as one line, without a traceback."""
 
+import gc
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -37,7 +38,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        module = import_module(f"stayline_cli.commands.{_MODULES[cmd_name]}")
+        # Imports leave little garbage, and looking for it takes a fifth of a command's start.
+        gc.disable()
+        try:
+            module = import_module(f"stayline_cli.commands.{_MODULES[cmd_name]}")
+        finally:
+            gc.freeze()
+            gc.enable()
         command: click.Command = getattr(module, cmd_name.replace("-", "_"))
         return command
 
