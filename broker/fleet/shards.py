@@ -98,7 +98,7 @@ class ServedShards:
             "log/append" if model is None else "log/commit",
             clock,
             on_stored=self._overload.note_writes,
-            on_reconnect=partial(registry.restate, shard),
+            on_failure=partial(registry.restate, shard),
         )
 
         async def reap() -> None:

@@ -57,7 +57,7 @@ class EventWriter(LogWriter):
         self._events: list[str | Deltas] = []
         self._event_bytes = 0
         self._operations: list[Operation] = []
-        self._wanted = self._is_full = False
+        self._wanted = self._is_full = self._marks_unseen = False
         self.next_backend_number = lease.term * EVENTS_PER_TERM + 1
         self.on_backends_changed: Callable[[], None] = lambda: None
         """Called when Redis has stored a commit that has something for a backend."""
@@ -143,6 +143,21 @@ class EventWriter(LogWriter):
         self._wanted = True
         self._commits.enqueue(self, True)
 
+    def verify(self) -> None:
+        """Also mark the next events as unseen, because Redis may have lost a takeover.
+
+        The client may then have another worker's events under the same numbers.
+        """
+        super().verify()
+        self._marks_unseen = True
+        if self._in_flight is not None and self._in_flight.entries:
+            self._mark_unseen(self._in_flight)
+
+    def _mark_unseen(self, write: Write) -> None:
+        write.extras = write.extras or Extras()
+        # Naming the writer makes the gateway read the log, and that read removes the mark.
+        write.extras.unseen, write.writer = True, self._process
+
     def lacks_room(self, max_unacknowledged: int) -> bool:
         return self._is_full or self.backlog >= max_unacknowledged
 
@@ -168,6 +183,8 @@ class EventWriter(LogWriter):
 
     def _on_stored(self, write: Write) -> None:
         if (extras := write.extras) is not None:
+            # If this write is ever resent, the client may have received it.
+            extras.unseen = False
             has_events = extras.record and extras.record.backend_events
             if has_events or (extras.checkpoint and "backends" in extras.checkpoint.changed):
                 self.on_backends_changed()
@@ -190,6 +207,9 @@ class EventWriter(LogWriter):
         )
         if state.checkpoint is not None or self._operations or self._backend_events:
             self._add_extras(commit, state.checkpoint, state.record)
+        if self._marks_unseen and commit.entries:
+            self._marks_unseen = False
+            self._mark_unseen(commit)
         self._pack_runs(commit)
         self._first = self.next_number
         if self.commands is not None:

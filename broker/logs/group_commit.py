@@ -73,14 +73,14 @@ class GroupCommit:
         script: str,
         clock: RedisClock,
         on_stored: Callable[[list[str], float], None],
-        on_reconnect: Callable[[], None],
+        on_failure: Callable[[], None],
     ) -> None:
         self._link = link
         self._shard = shard
         self._script = script
         self._clock = clock
         self._on_stored = on_stored
-        self._on_reconnect = on_reconnect
+        self._on_failure = on_failure
         self._min_round_trip = math.inf
         self._queue: dict[Writer, float] = {}
         """The writers that have something to send, oldest first, with the time each was queued."""
@@ -187,22 +187,20 @@ class GroupCommit:
     async def _send(self, writes: list[Write], queued_at: float | None) -> dict[int, WriteResult]:
         """Send a batch, and retry while Redis is failing. Redis ignores repeated entries."""
         backoff, attempts = None, 0
-        try:
-            while True:
-                try:
-                    return await write_all(self._link, self._script, self._shard, writes, queued_at)
-                except StaylineError as error:
-                    if backoff is None:
-                        _log.warning("cannot write to Redis, and will retry", cause=error.message)
-                        backoff = Backoff()
-                    attempts = attempts + 1 if await self._is_bad_batch(writes, error) else 0
-                    if attempts == _ATTEMPTS:
-                        raise
-                await backoff.wait()
-        finally:
-            if backoff is not None:
+        while True:
+            try:
+                return await write_all(self._link, self._script, self._shard, writes, queued_at)
+            except StaylineError as error:
+                if backoff is None:
+                    _log.warning("cannot write to Redis, and will retry", cause=error.message)
+                    backoff = Backoff()
+                # The next attempt may reach another server, which may have lost writes.
                 self._min_round_trip = math.inf
-                self._on_reconnect()
+                self._on_failure()
+                attempts = attempts + 1 if await self._is_bad_batch(writes, error) else 0
+                if attempts == _ATTEMPTS:
+                    raise
+            await backoff.wait()
 
     async def _is_bad_batch(self, writes: list[Write], error: StaylineError) -> bool:
         """Whether these writes may have caused the error, and Redis accepts an empty batch."""

@@ -87,7 +87,7 @@ class LogReader:
         """Whether a copy from the feed continues the entries that were already delivered."""
         if copy.writer is None:
             return copy.owner == self.read_from
-        # A gateway reads a new worker's first write from the log: that read clears `events_unseen`.
+        # A gateway reads a write that names its worker from the log, to clear `events_unseen`.
         return self._gateway_owner is None and copy.first == self.cursor + 1
 
     def _writers(self, lease: Lease) -> str:

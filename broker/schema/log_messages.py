@@ -47,6 +47,8 @@ class Extras(Message, kw_only=True):
     operations: list[Operation] | None = None
     checkpoint: Checkpoint | None = None
     record: Record | None = None
+    unseen: bool = False
+    """Whether to set the lease's `events_unseen` to the first event that this write adds."""
 
 
 class Batch(Message, kw_only=True):

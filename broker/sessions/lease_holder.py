@@ -153,7 +153,7 @@ class LeaseHolder:
     # Writing
 
     def restate(self) -> None:
-        """After a reconnect, resend whatever a new primary may lack."""
+        """After a failed connection, resend whatever a new primary may lack."""
         self.writer.verify()
 
     def on_fence_refused(self) -> None:

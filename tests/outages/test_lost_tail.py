@@ -33,22 +33,28 @@ def expected_audio(count):
     return b"".join(noise(96, seed) for seed in range(count))
 
 
-@pytest.fixture
-async def call(site):
-    """A call whose client has received 50 events, of which the replica has only 40."""
+async def start_call(site):
+    """Return a call whose client has received 40 events, after which the replica gets no more."""
     gateway_proxy, worker_proxy = await site.redis.new_proxy(), await site.redis.new_proxy()
     worker = await site.worker(Echo(), worker_proxy.url)
     gateway = await site.gateway(gateway_proxy.url)
     wire = await site.open(gateway.url)
     frames = 0
-    for head in (40, 50):
-        while wire.cursor < head:
-            await talk(wire, [frames])
-            frames += 1
-        if head == 40:
-            await site.redis.stop_replicating()
-    assert wire.cursor == 50
+    while wire.cursor < 40:
+        await talk(wire, [frames])
+        frames += 1
+    await site.redis.stop_replicating()
     return SimpleNamespace(**locals())
+
+
+@pytest.fixture
+async def call(site):
+    """A call whose client has received 50 events, of which the replica has only 40."""
+    call = await start_call(site)
+    await talk(call.wire, range(call.frames, call.frames + 10))
+    call.frames += 10
+    assert call.wire.cursor == 50
+    return call
 
 
 async def stored_events(site, wire):
@@ -182,6 +188,44 @@ async def test_a_gateway_started_after_the_failover_refuses_a_resume_onto_reused
     assert (await resumed.error())["code"] in ("session_resume_conflict", "state_lost")
 
 
+@pytest.mark.parametrize("was_in_flight", [False, True])
+async def test_a_resume_gets_state_lost_when_a_replaced_worker_returns_and_reuses_its_numbers(
+    site, was_in_flight
+):
+    call = await start_call(site)
+    spare = await site.gateway()
+    (claim,) = call.worker.broker.registry._holders[call.wire.session_id]
+
+    def write_as_old_worker():
+        for _ in range(20):
+            claim.writer.emit(events.InputCleared())
+
+    call.worker_proxy.refusing = True
+    call.worker_proxy.stall()
+    if was_in_flight:
+        write_as_old_worker()
+        await until(lambda: claim.writer._in_flight)
+    await write_as_new_worker(site, call)
+    while call.wire.cursor < 55:
+        await call.wire.until("turn.event")
+    await site.redis.forget(gone=[call.gateway_proxy])
+    if not was_in_flight:
+        await until(lambda: claim.writer._marks_unseen)
+        await claim.flush()
+        write_as_old_worker()
+    await lease_where(site.store, call.wire.session_id, events_head=60)
+    await expect_state_lost(await site.resume(spare.url, call.wire))
+
+
+async def test_a_resume_works_after_the_socket_has_followed_a_reconnected_worker(site, call):
+    call.worker_proxy.cut()
+    await talk(call.wire, range(call.frames, call.frames + 2))
+    call.wire.drop()
+    resumed = await site.resume(call.gateway.url, call.wire)
+    await talk(resumed, [call.frames + 2])
+    assert call.wire.audio + resumed.audio == expected_audio(call.frames + 3)
+
+
 async def write_as_new_worker(site, call):
     """Claim the session as another worker, and write different events as numbers 41 to 55."""
     await release_lease(site, call, "term")
@@ -193,7 +237,7 @@ async def write_as_new_worker(site, call):
         fence=lease.fence("term"),
         reader=lease.gateway,
         first=41,
-        entries=['{"type":"turn.event"}'] * 15,
+        entries=[f'{{"type":"turn.event","server_event_seq":{n}}}' for n in range(41, 56)],
         position=1,
         last_position=1,
         applied=0,

@@ -105,6 +105,9 @@ local function commit(key_at, entry_at, extras, term, owner, reader, first, coun
                'progress', progress)
   end
   if operations then save_operations(lease_key, operations) end
+  if extras and extras.unseen and head ~= old_head then
+    redis.call('HSETNX', lease_key, 'events_unseen', digits(old_head + 1))
+  end
   if extras and extras.checkpoint then
     save_checkpoint(extras.checkpoint, applied, lease_key, KEYS[key_at + 2], KEYS[key_at + 3])
   end
