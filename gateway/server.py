@@ -85,6 +85,7 @@ class Gateway:
         broker.orders.handler = self._obey
         if keys is not None:
             tasks.start_soon(keep_running, keys.watch)
+            tasks.start_soon(keep_running, partial(keys.watch_models, broker.store))
         self._on_start_or_end: Callable[[str], None] = lambda session_id: None
         if settings.webhook is not None:
             sender = WebhookSender(broker.store, settings.webhook)

@@ -73,14 +73,11 @@ async def test_a_model_that_nobody_serves_gets_one_warning_with_the_nearest_name
     (file := tmp_path / "keys.toml").write_text(PLAIN + 'models = ["Voice", "parrot", "x"]\n')
     for model in ("voice", "parrot"):
         await site.worker(Parrot(), model=model)
-    keys = Keys(file)
     with capture_logs() as logs:
-        tasks = [asyncio.create_task(job) for job in (keys.watch(), keys.watch_models(site.store))]
+        await site.gateway(keys=file)
         await until(lambda: len(warnings()) == 2)
         file.write_text(PLAIN + 'models = ["Voice", "parot", "x"]\n')
         await until(lambda: len(warnings()) > 2)
-        for task in tasks:
-            task.cancel()
     expected = [("acme", "Voice", "voice"), ("acme", "parot", "parrot"), ("acme", "x", None)]
     assert warnings() == expected
 
