@@ -261,14 +261,19 @@ class Store:
         first_shard = self.shard(after.rpartition("/")[2]).number if after else 0
         for shard in self.shards[first_shard:]:
             start = f"({after}" if after and shard.number == first_shard else first
-            while page := await self.command(
-                "ZRANGE", shard.tenancies, start, last, "BYLEX", "LIMIT", 0, PAGE
-            ):
-                start = f"({page[-1].decode()}"
-                ids = (member.decode().rpartition("/")[2] for member in page)
+            async for ids in self.session_ids_in(shard.tenancies, start, last):
                 for lease in await asyncio.gather(*map(self._lease_if_any, ids)):
                     if lease is not None and lease.state != "ended":
                         yield lease
+
+    async def session_ids_in(
+        self, key: str, start: str, last: str, page_size: int = PAGE
+    ) -> AsyncIterator[list[str]]:
+        """Yield pages of ids from a sorted set of `OWNER/ID` members, between BYLEX bounds."""
+        limit = ("LIMIT", 0, page_size)
+        while page := await self.command("ZRANGE", key, start, last, "BYLEX", *limit):
+            start = f"({page[-1].decode()}"
+            yield [member.decode().rpartition("/")[2] for member in page]
 
     async def _lease_if_any(self, session_id: str) -> Lease | None:
         return (await self.attempt(messages.Read(session=session_id))).lease

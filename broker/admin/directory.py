@@ -79,10 +79,14 @@ class _SessionMetadata(Struct):
     metadata: dict[str, str] | None = None
 
 
+def metadata_of(session: str | bytes | None) -> dict[str, str]:
+    """Return the metadata in a lease's `session` field."""
+    return msgspec.json.decode(session or "{}", type=_SessionMetadata).metadata or {}
+
+
 def summary_of(lease: Lease) -> Summary:
     fields = {name: getattr(lease, name) for name in Summary.__struct_fields__[:-1]}
-    session = msgspec.json.decode(lease.session or "{}", type=_SessionMetadata)
-    return Summary(**fields, metadata=session.metadata or {})
+    return Summary(**fields, metadata=metadata_of(lease.session))
 
 
 async def stored_summary(store: Store, session_id: str) -> Summary | None:

@@ -4,10 +4,11 @@ import asyncio
 
 from msgspec import Struct
 
+from broker.admin.directory import metadata_of
 from broker.fleet import members
-from broker.schema.keys import lex_range
+from broker.schema.keys import ShardKeys, lex_range
 from broker.schema.member import Role
-from broker.store import PAGE, Store
+from broker.store import Store
 
 
 class DrainPreview(Struct, frozen=True, kw_only=True):
@@ -17,7 +18,7 @@ class DrainPreview(Struct, frozen=True, kw_only=True):
     free_slots: int | None = None
     """For a worker: the free slots of the other workers."""
     cannot_resume: int | None = None
-    """For a gateway: its sessions whose clients have not shown that they can resume."""
+    """For a gateway: its phone calls, and those whose clients have not shown they can resume."""
 
 
 async def preview_drain(store: Store, role: Role, name: str) -> DrainPreview:
@@ -42,18 +43,14 @@ async def preview_drain(store: Store, role: Role, name: str) -> DrainPreview:
 async def _count_cannot_resume(store: Store, gateway: str) -> int:
     count = 0
     for shard in store.shards:
-        start, last = lex_range(gateway)
-        while page := await store.command(
-            "ZRANGE", shard.holdings, start, last, "BYLEX", "LIMIT", 0, PAGE
-        ):
-            start = f"({page[-1].decode()}"
-            keys = (shard.lease(entry.decode().rpartition("/")[2]) for entry in page)
-            count += sum(await asyncio.gather(*(_cannot_resume(store, key) for key in keys)))
+        async for ids in store.session_ids_in(shard.holdings, *lex_range(gateway)):
+            count += sum(await asyncio.gather(*(_cannot_resume(store, shard, id) for id in ids)))
     return count
 
 
-async def _cannot_resume(store: Store, lease: str) -> bool:
-    """Whether the client has never acknowledged an event, resumed or numbered its input."""
-    fields = await store.command("HMGET", lease, "displaceable", "generation", "client_seq")
-    never_acked, generation, client_seq = fields
-    return bool(never_acked) and (generation, client_seq) == (b"1", b"0")
+async def _cannot_resume(store: Store, shard: ShardKeys, session_id: str) -> bool:
+    """Whether this is a phone call, or its client has never acked, resumed or numbered input."""
+    names = ("displaceable", "generation", "client_seq", "session")
+    never_acked, *counts, session = await store.command("HMGET", shard.lease(session_id), *names)
+    is_phone = "provider_call_id" in metadata_of(session)
+    return is_phone or (bool(never_acked) and counts == [b"1", b"0"])

@@ -145,11 +145,5 @@ class Registry:
                 await self._release_orphan(session_id)
 
     async def _stored_sessions(self, shard: ShardKeys) -> set[str]:
-        sessions: set[str] = set()
-        start, stop = lex_range(self._process)
-        while page := await self._store.command(
-            "ZRANGE", shard.holdings, start, stop, "BYLEX", "LIMIT", 0, _PAGE
-        ):
-            sessions.update(member.decode().rpartition("/")[2] for member in page)
-            start = f"({page[-1].decode()}"
-        return sessions
+        pages = self._store.session_ids_in(shard.holdings, *lex_range(self._process), _PAGE)
+        return {id async for ids in pages for id in ids}

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from broker.admin.drain_preview import preview_drain
+from broker.schema.keys import process_name
 from tests.support.adapters import Puppet
 from tests.support.phones import PHONE, PROVIDERS, overlap, phoning, sound, words
 from tests.support.sound import sentence
@@ -141,6 +143,8 @@ async def test_a_drain_serves_a_phone_until_the_timeout_and_the_call_then_moves(
     async with phoning() as phone:
         stream = await phone.dial(draining.url)
         await recorded(store)
+        name = process_name(draining.broker.process)
+        assert (await preview_drain(store, "gateway", name)).cannot_resume == 1
         draining.service.drain()
         puppet.play(*(answer := words("still", "here")), None)
         await phone.press("#")
