@@ -48,11 +48,10 @@ class PoolClient:
             disconnect_grace=_DISCONNECT_GRACE,
             timeline_ttl=_TIMELINE_TTL,
         )
-        member, backoff = await self._joined(), Backoff()
-        deadline = anyio.current_time() + _MAX_OUTAGE
+        backoff, deadline = Backoff(), anyio.current_time() + _MAX_OUTAGE
         while True:
             try:
-                return await member.open(
+                return await (await self._joined(deadline)).open(
                     pool,
                     timeouts=timeouts,
                     tenant=_TENANT,
@@ -70,21 +69,23 @@ class PoolClient:
     async def resume(self, session_id: str) -> Attachment | None:
         """Take a session over from this call's previous worker. Returns `None` if that fails."""
         with suppress(StaylineError):
-            attachment = await (await self._joined()).resume_without_token(session_id, _TENANT)
+            member = await self._joined(anyio.current_time() + _MAX_OUTAGE)
+            attachment = await member.resume_without_token(session_id, _TENANT)
             if attachment.lease.state != "ended":
                 return attachment
             attachment.abandon()
         return None
 
-    async def _joined(self) -> Broker:
+    async def _joined(self, deadline: float) -> Broker:
         async with self._joining:
             while self._member is None:
-                with suppress(StaylineError):
+                try:
                     self._member = await self._tasks.start(self._stay_joined)
-                    break
-                await asyncio.sleep(0.1)
-        assert self._member is not None
-        return self._member
+                except StaylineError:
+                    if anyio.current_time() > deadline:
+                        raise
+                    await asyncio.sleep(0.1)
+            return self._member
 
     async def _stay_joined(self, task_status: TaskStatus[Broker]) -> None:
         async with self._worker.join_as_pool_client() as member:
