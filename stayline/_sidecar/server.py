@@ -22,8 +22,8 @@ from stayline._sidecar.gateways import GaDialer, Refusal, forward_request, raise
 _HANG_UP_TIMEOUT = 2.0
 _RESUMING_CLIENTS = ("duplex", "autostart", "resume_token", "binary_audio")
 
-# aiohttp's messages about malformed requests and subprotocols can quote an API key.
 _log = logging.getLogger("stayline.sidecar")
+# aiohttp's messages about malformed requests and subprotocols can quote an API key.
 _http_log = logging.getLogger("stayline.sidecar.http")
 _http_log.addFilter(
     lambda record: (
@@ -199,7 +199,7 @@ def _no_protocols(request: web.Request) -> dict[str, str]:
 def _is_loopback(authority: str) -> bool:
     with suppress(ValueError):
         host = URL(f"//{authority}").host or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+        return f".{host}".endswith(".localhost") or ipaddress.ip_address(host).is_loopback
     return False
 
 
