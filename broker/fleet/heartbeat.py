@@ -38,7 +38,6 @@ class ShardHeartbeat:
         *,
         is_worker: bool,
     ) -> None:
-        self._topology = topology
         self._shard = shard
         self._process = process
         self._current_timeout = current_timeout

@@ -78,7 +78,7 @@ class Reaper:
         if time.monotonic() >= self._turn_at.get(shard.number, 0) - _TIMER_ERROR:
             find.turns = 1 if is_first else _OTHER_SHARDS_TURNS
         # While a hash slot moves, a script fails if one of its keys is absent, so heartbeats fail.
-        # `shard.nothing` makes this script fail too. Otherwise the shard would miss its own outage.
+        # `missing_key` makes this script fail too. Otherwise the shard would miss its own outage.
         keys = [*shard.of_fleet, shard.holdings, shard.deadlines, shard.missing_key]
         due = await store.script_once("fleet/find_due", keys, find)
         self._primaries[shard.number] = primary

@@ -21,7 +21,7 @@ async def read_transcript(store: Store, session_id: str) -> Transcript | None:
         return None
     metadata = msgspec.json.decode(fields.pop("metadata", "{}"), type=dict[str, str])
     reason = fields.pop("reason", None)
-    # A line's field is `NUMBER:ITEM`, or `last` for what follows all the items.
+    # A line's field is `NUMBER:ITEM`, or `caller` or `last` for a note that follows the items.
     names = sorted(fields, key=lambda name: (name == "last", name.partition(":")[0].zfill(12)))
     lines = [msgspec.json.decode(fields[name], type=Line) for name in names]
     return Transcript(lines, metadata, reason)

@@ -46,7 +46,7 @@ class Displacer:
         return False
 
     def watch(self, attachment: Attachment) -> None:
-        """Free a slot for this new session if it waits in the queue of a full pool."""
+        """Free a slot for this new session if it is queued because its model has no free slot."""
         self._waiting[attachment] = time.monotonic() + _POLL
         if not self._is_polling:
             self._is_polling = True

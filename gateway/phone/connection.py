@@ -68,10 +68,6 @@ class PhoneConnection(CallerConnection):
     def unsent_bytes(self) -> int:
         return self._line.playback.unsent
 
-    def ask_to_resume(self) -> None:
-        self.asked_to_resume = True
-        self._scope.cancel()
-
     async def run(self, request: web.Request) -> None:
         attachment, refusal = self._attachment, None
         attachment.listen_decoded(self._deliver, self._on_loss)

@@ -35,7 +35,7 @@ class Line:
 
     def on_mark(self, name: str) -> None:
         self._mark_timeout = _MARK_TIMEOUT
-        # After a clear, providers also return the marks of unplayed audio. Those are all behind.
+        # After a clear, providers also return the marks of unplayed audio. Playback ignores those.
         with suppress(ValueError):
             self.playback.mark_played(int(name))
         self.fill()

@@ -1,11 +1,9 @@
 """The base class of a caller's connection. It waits for a worker, and releases the session."""
 
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
 import anyio
-import msgspec
 import structlog
 from aiohttp import web
 
@@ -14,6 +12,7 @@ from broker.concurrency.background_tasks import BackgroundTasks
 from broker.concurrency.wakeup import Wakeup
 from gateway.metrics import OPENS
 from gateway.session.handshake import Admission
+from gateway.session.replies import greeting
 from gateway.settings import GatewaySettings
 from stayline import StaylineError
 
@@ -42,6 +41,10 @@ class CallerConnection:
         """Subclasses wake this when the first events arrive, and when the lease is lost."""
         self._log = _log.bind(session=attachment.session_id, generation=attachment.fence.number)
 
+    def ask_to_resume(self) -> None:
+        self.asked_to_resume = True
+        self._scope.cancel()
+
     def _on_failure(self, error: BaseException) -> None:
         self._log.error("socket failed", exc_info=error)
         self._scope.cancel()
@@ -68,17 +71,14 @@ class CallerConnection:
     def _greeting(self, max_event_size: int) -> dict[str, object]:
         """Return the connection's first event. A worker must have accepted the session."""
         attachment, lease = self._attachment, self._attachment.lease
-        event: dict[str, object] = {
-            "type": "session.resumed" if self._is_resumed else "session.created",
-            "event_id": f"evt_{secrets.token_hex(8)}",
-            "session": msgspec.Raw(lease.caller_session or lease.session or ""),
-            "resume_token": attachment.resume_token,
-            "attachment_generation": attachment.fence.number,
-            "max_event_size": max_event_size,
-        }
-        if self._is_resumed:
-            event |= {"session_id": lease.id, "last_received_client_event_seq": lease.client_seq}
-        return event
+        event = greeting(
+            lease.id,
+            lease.caller_session or lease.session,
+            attachment.resume_token,
+            max_event_size,
+            resumed_after=lease.client_seq if self._is_resumed else None,
+        )
+        return event | {"attachment_generation": attachment.fence.number}
 
     async def _release_session(self, *, has_started: bool) -> None:
         """End the session after a hang-up, and otherwise detach it so that it can be resumed."""

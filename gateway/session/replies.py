@@ -18,9 +18,33 @@ class Replies(Protocol):
     async def wait_for_room(self) -> None: ...
 
 
+def new_event_id() -> str:
+    return f"evt_{secrets.token_hex(8)}"
+
+
+def greeting(
+    session_id: str,
+    session: str | None,
+    resume_token: str | None,
+    max_event_size: int,
+    resumed_after: int | None,
+) -> dict[str, object]:
+    """Return a connection's first event. `resumed_after` is a resumed client's last input."""
+    event: dict[str, object] = {
+        "type": "session.created" if resumed_after is None else "session.resumed",
+        "event_id": new_event_id(),
+        "session": msgspec.Raw(session or ""),
+        "resume_token": resume_token,
+        "max_event_size": max_event_size,
+    }
+    if resumed_after is not None:
+        event |= {"session_id": session_id, "last_received_client_event_seq": resumed_after}
+    return event
+
+
 def encode_event(event: events.ServerEvent) -> bytes:
     """Give a gateway event an id, and encode it. Logged events arrive already encoded."""
-    event.event_id = f"evt_{secrets.token_hex(8)}"
+    event.event_id = new_event_id()
     return msgspec.json.encode(event)
 
 

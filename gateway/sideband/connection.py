@@ -1,7 +1,6 @@
 """Serves one backend's socket. Nothing that happens to this socket affects the call."""
 
 import asyncio
-import secrets
 from contextlib import suppress
 
 import anyio
@@ -14,7 +13,7 @@ from broker.backends.attachment import BackendAttachment
 from broker.concurrency.wakeup import Wakeup
 from gateway.metrics import BACKENDS
 from gateway.session.envelope import Envelope, InputNumbers, Rejected, parse_envelope
-from gateway.session.replies import encode_event, error_event
+from gateway.session.replies import encode_event, error_event, greeting
 from gateway.settings import GatewaySettings
 from gateway.sideband.calls import call_not_found
 from gateway.websocket.receipts import Receipts
@@ -98,16 +97,13 @@ class BackendConnection:
 
     def _greet(self) -> None:
         attachment = self._attachment
-        event = {
-            "type": "session.resumed" if self._is_resumed else "session.created",
-            "event_id": f"evt_{secrets.token_hex(8)}",
-            "session": msgspec.Raw(attachment.session or ""),
-            "resume_token": attachment.resume_token,
-            "max_event_size": self._socket.max_event_size,
-        }
-        if self._is_resumed:
-            event["session_id"] = self._session_id
-            event["last_received_client_event_seq"] = attachment.record.client_seq
+        event = greeting(
+            self._session_id,
+            attachment.session,
+            attachment.resume_token,
+            self._socket.max_event_size,
+            resumed_after=attachment.record.client_seq if self._is_resumed else None,
+        )
         self._write(to_frame(msgspec.json.encode(event)))
         self._leaves = False
         self._log.info("backend resumed" if self._is_resumed else "backend joined")
@@ -243,7 +239,7 @@ class BackendConnection:
         """Send a close frame. Commands are still read until the backend answers it."""
         if last is not None:
             self._reply(last)
-        self._write(self._socket.close_frame(code, reason.encode()[:123].decode(errors="ignore")))
+        self._write(self._socket.close_frame(code, reason))
         self._is_closing = True
         self._scope.deadline = min(self._scope.deadline, anyio.current_time() + _CLOSE_TIMEOUT)
 

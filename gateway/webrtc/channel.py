@@ -40,7 +40,6 @@ class Outgoing:
         self._has_channel = has_channel
         self._waiting: list[str] = []
         self._unconfirmed: deque[int] = deque()
-        self._input_acked = 0
 
     def open(self, channel: RTCDataChannel, greeting: str) -> None:
         self.channel, waiting, self._waiting = channel, self._waiting, []

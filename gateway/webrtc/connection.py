@@ -1,7 +1,6 @@
 """Serves one peer connection, from the answer until the call ends or moves."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 
 import anyio
@@ -16,6 +15,7 @@ from gateway.session.backpressure import MAX_BACKLOG, wait_for_worker
 from gateway.session.caller_connection import CallerConnection
 from gateway.session.handshake import Admission
 from gateway.session.playback import Playback, seconds_to_play_out
+from gateway.session.replies import new_event_id
 from gateway.settings import GatewaySettings
 from gateway.webrtc.audio import FORMAT, FRAME_BYTES, Microphone, Speaker
 from gateway.webrtc.channel import Incoming, Outgoing
@@ -57,10 +57,6 @@ class WebRtcConnection(CallerConnection):
     @property
     def unsent_bytes(self) -> int:
         return self._playback.unsent + self._outgoing.unsent_bytes
-
-    def ask_to_resume(self) -> None:
-        self.asked_to_resume = True
-        self._scope.cancel()
 
     async def run(self, request: web.Request, send_answer: Callable[[str, str], None]) -> None:
         """Serve the call. `send_answer` gets the session's id and the SDP of the answer."""
@@ -199,7 +195,7 @@ class WebRtcConnection(CallerConnection):
     def _report(self, change: str, response_id: str) -> None:
         event = {
             "type": f"output_audio_buffer.{change}",
-            "event_id": f"evt_{secrets.token_hex(8)}",
+            "event_id": new_event_id(),
             "response_id": response_id,
         }
         self._outgoing.send(msgspec.json.encode(event).decode())

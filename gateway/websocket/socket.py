@@ -98,7 +98,7 @@ class Socket(web.WebSocketResponse[Literal[False]]):
     def close_frame(self, code: int, reason: str) -> bytes:
         """Build a close frame for `write_frames`. Unlike `close`, it leaves the socket readable."""
         self._close_sent = True
-        return to_frame(code.to_bytes(2) + reason.encode(), WSMsgType.CLOSE)
+        return to_frame(code.to_bytes(2) + _close_reason(reason), WSMsgType.CLOSE)
 
     async def send_event(self, event: events.ServerEvent) -> None:
         await self.send_frame(encode_event(event), WSMsgType.TEXT)
@@ -125,6 +125,9 @@ class Socket(web.WebSocketResponse[Literal[False]]):
         with anyio.move_on_after(_CLOSE_TIMEOUT, shield=True), suppress(ConnectionError):
             if last_event is not None and not self.closed:
                 await self.send_event(last_event)
-            # A close frame holds at most 123 bytes of whole characters.
-            message = reason.encode()[:123].decode(errors="ignore").encode()
-            await self.close(code=code, message=message)
+            await self.close(code=code, message=_close_reason(reason))
+
+
+def _close_reason(reason: str) -> bytes:
+    """Cut a reason to the whole characters that fit in a close frame's 123 bytes."""
+    return reason.encode()[:123].decode(errors="ignore").encode()

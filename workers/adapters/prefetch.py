@@ -15,7 +15,11 @@ def with_heartbeat(chunks: AsyncGenerator[Chunk], step_timeout: float) -> AsyncG
 
     The response must enforce its own timeouts.
     """
-    return prefetch(chunks, limit=1, heartbeat=(min(step_timeout / 4, 1), Text("")))
+    return prefetch(chunks, limit=1, heartbeat=(heartbeat_seconds(step_timeout), Text("")))
+
+
+def heartbeat_seconds(step_timeout: float) -> float:
+    return min(step_timeout / 4, 1)
 
 
 async def prefetch(

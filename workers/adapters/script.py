@@ -3,7 +3,7 @@
 It stands in for a speech model in load tests and fault tests. `answer` gives the whole answer to
 a conversation, and `Script` streams that answer at a model's pace.
 
-Benchmarks load this file into workers of release c5a3d97, so it uses only what that release has.
+Benchmarks load this file into workers of Stayline 0.1.0, so it uses only what that release has.
 """
 
 import asyncio

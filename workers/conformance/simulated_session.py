@@ -158,6 +158,7 @@ class SimulatedSession:
             session=self,
             response_id=self.response_id,
             request_id=self.request_id,
+            item_id=f"item_{self.response_id}",
             history=tuple(self.conversation),
             instructions=request.instructions or "",
             text=request.text,

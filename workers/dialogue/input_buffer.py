@@ -159,7 +159,8 @@ class InputBuffer:
     def clear(self) -> None:
         turn = self._turn
         turn.buffer_after, turn.buffer_bytes, turn.buffer_seconds = turn.parts, 0, 0
-        turn.speech, turn.run_ms, turn.overlap_ms, self._formats = None, 0, 0, []
+        turn.forget_speech()
+        self._formats = []
         self._converter = Converter()
 
     # The live queue

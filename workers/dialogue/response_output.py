@@ -93,14 +93,14 @@ class ResponseOutput:
         """The running response's settings if it has its own, and otherwise the session's."""
         return self._state.own_settings or self._state.settings
 
-    def start(self, response: OpenResponse | None = None, own: Settings | None = None) -> None:
-        """Start a response. By default it answers the conversation with the session's settings."""
+    def start(self, response: OpenResponse, own: Settings | None = None) -> None:
+        """Start a response. Without `own` settings, it uses the session's."""
         defaults, turn = self._state.settings, self._turn
         if turn.response is not None and not self._dialect.supersedes:
             message = f"The conversation already has an active response: {turn.response.id}"
             raise StaylineError("response_already_active", message)
         self.cancel("superseded")
-        turn.response = response = response or new_response(defaults)
+        turn.response = response
         self._state.own_settings = None if own == defaults else own
         if response.in_conversation:
             turn.wants_answer = turn.interrupted = None

@@ -59,4 +59,4 @@ class SettingsCommands:
             turn.idle_since = turn.heard_seconds
         state.settings = wanted
         if self._turn_taking.detection is None and not self._capabilities.handles_overlap:
-            turn.speech, turn.run_ms, turn.overlap_ms = None, 0, 0
+            turn.forget_speech()

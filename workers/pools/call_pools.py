@@ -23,7 +23,7 @@ _LEAVE_TIMEOUT = 1.0
 
 
 class CallPools:
-    """`uses` is part of the call's state. `on_change` is called after each change to it."""
+    """`uses` is part of the call's state. `on_change` asks for a checkpoint of it."""
 
     def __init__(
         self,

@@ -152,6 +152,9 @@ class Turn(Struct, kw_only=True, omit_defaults=True):
     """The ignored settings that the log has named."""
     pools: dict[str, PoolUse] = {}
 
+    def forget_speech(self) -> None:
+        self.speech, self.run_ms, self.overlap_ms = None, 0, 0
+
 
 class Position(Struct, kw_only=True, omit_defaults=True):
     """The state that changes with every audio delta. Every commit to Redis stores this state."""

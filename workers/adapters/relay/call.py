@@ -116,7 +116,7 @@ class RelayCall:
         deadline = asyncio.get_running_loop().time() + self._policy.first_output_timeout
         async with asyncio.timeout_at(deadline):
             upstream = await self._prepare(context, server)
-        answer = Answer(upstream, f"item_{context.response_id}", self._settings.speed, live)
+        answer = Answer(upstream, context.item_id, self._settings.speed, live)
         chunks = answer.chunks(None if live else deadline)
         if live:
             chunks = live_input.forward_during(chunks, upstream)

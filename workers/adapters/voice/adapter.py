@@ -23,7 +23,7 @@ from stayline import (
     Text,
     TranscriptionContext,
 )
-from workers.adapters.prefetch import prefetch
+from workers.adapters.prefetch import heartbeat_seconds, prefetch
 from workers.adapters.voice.loading import Replicas, load_stages, record, release_memory
 from workers.adapters.voice.options import StageName, parse_options
 from workers.adapters.voice.pipeline import Pipeline
@@ -116,7 +116,7 @@ class Voice(Adapter):
     @property
     def _heartbeat_seconds(self) -> float:
         """Waiting for a busy stage is not a hang. `check_health` and timeouts find real hangs."""
-        return min(self._step_timeout / 4, 1)
+        return heartbeat_seconds(self._step_timeout)
 
     async def transcribe(self, context: TranscriptionContext) -> AsyncIterator[str]:
         transcript = context.session.state.transcribe(context)

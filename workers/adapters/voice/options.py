@@ -16,7 +16,7 @@ _Seconds = Annotated[float, Meta(gt=0)]
 _PoolName = Annotated[str, Meta(pattern=r"^[\w./:@+-]{1,128}\Z")]
 
 DEFAULT_VOICE = "en_US-ljspeech-medium"
-# The best models that still answer in about real time on a CPU.
+# The best models that a CPU can still run for one call.
 CPU_DEFAULTS = {"stt": "openai/whisper-base", "chat": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 # These need about 10 GB together. The chat model writes no reasoning before its answer.
 GPU_DEFAULTS = {"stt": "openai/whisper-large-v3-turbo", "chat": "Qwen/Qwen3-4B-Instruct-2507"}

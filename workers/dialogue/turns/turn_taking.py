@@ -45,7 +45,7 @@ class TurnTaking:
         dialect: Dialect,
     ) -> None:
         self.deciding = True
-        """False while a takeover replays appends, in which no speech started or stopped before."""
+        """False while a takeover replays appends. The last worker has decided on them already."""
         self.on_change: Callable[[], None] = lambda: None
         """Called for a change that needs a checkpoint, although it has no event."""
         self._turns = 0
@@ -239,7 +239,7 @@ class TurnTaking:
             span = (turn.speech_start_ms, end_ms)
             self._commit(Entry(self._new_item(), hidden=True, overlap=span))
         else:
-            turn.speech, turn.run_ms, turn.overlap_ms = None, 0, 0
+            turn.forget_speech()
             self.on_change()
 
     # Overlaps

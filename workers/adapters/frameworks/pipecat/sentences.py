@@ -51,7 +51,7 @@ class Sentences:
         if self._last is not None:
             self._last.is_complete = True
 
-    # As they are played. Each method returns the words that it makes heard.
+    # As frames are played. The methods return the words that the caller has newly heard.
 
     def begin(self, id: int) -> None:
         self._playing, self._playing_id = self._coming.pop(id, None), id
