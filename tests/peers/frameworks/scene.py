@@ -14,7 +14,7 @@ from websockets import ConnectionClosed
 
 from broker.schema.keys import process_name
 from tests.support.adapters import FORMAT
-from tests.support.openai_server import delta, saying
+from tests.support.openai_server import STALL, delta, saying
 from tests.support.sound import as_pcm16, sentence
 from tests.support.waiting import until
 from tests.workers.adapters.voice.calls import calling
@@ -72,10 +72,18 @@ class Scene:
         self.python = python
         self.transcript = ""
         """What the transcriber hears in the recorded sentence, if it gets the whole of it."""
+        self.stalled_sentence = None
+        """The speech server never answers the next request that has these words."""
         server.chat = chat
-        server.rules["speech"] = speech
+        server.rules["speech"] = self._speak
         server.rules["transcriptions"] = self._transcribe
         server.rules["notes"] = lambda _: None if server.script["notes"] else web.Response()
+
+    def _speak(self, body):
+        if self.stalled_sentence and self.stalled_sentence in body["input"]:
+            self.stalled_sentence = None
+            return STALL
+        return speech(body)
 
     def _transcribe(self, body):
         samples, rate = body["file"]

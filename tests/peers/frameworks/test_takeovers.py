@@ -72,8 +72,11 @@ async def test_calls_at_every_stage_of_a_turn_survive_the_loss_of_their_worker(s
         thinking.speak("Think")
         await until(lambda: thinking.caller.transcripts and not server.script["completions"])
         second = await second
+        if scene.framework == "pipecat":
+            # Its transport learns of a sentence only once the earlier ones have been synthesized.
+            scene.stalled_sentence = "One winter"
         answering.speak("Story")
-        await until(lambda: answering.caller.transcripts)
+        await until(lambda: answering.caller.transcripts and not scene.stalled_sentence)
         speaking.speak("Hello")
         await until(lambda: len(speaking.caller.unsent) < FORMAT.byte_count(1))
         assert STORY.startswith(answering.caller.answers[-1])

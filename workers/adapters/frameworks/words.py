@@ -11,13 +11,20 @@ def end_of_word_at(text: str, position: float) -> int:
     return max((word.end() for word in _WORD.finditer(text) if word.start() <= position), default=0)
 
 
-def rest_after(text: str, spoken: str) -> str:
-    """Return what follows `spoken` in `text`, or nothing if `text` does not begin that way.
+def begins_with(text: str, spoken: str) -> bool:
+    """Compare only letters and digits, because a speech service may change the punctuation."""
+    wanted = _letters(spoken)
+    return _letters(text)[: len(wanted)] == wanted
 
-    Only letters and digits are compared, because a speech service may change the punctuation.
-    """
-    wanted = [character.lower() for character in spoken if character.isalnum()]
+
+def rest_after(text: str, spoken: str) -> str:
+    """Return what follows `spoken` in `text`, or nothing if `text` does not begin that way."""
     places = [place for place, character in enumerate(text) if character.isalnum()]
-    if [text[place].lower() for place in places[: len(wanted)]] != wanted or not places:
+    if not (places and begins_with(text, spoken)):
         return ""
-    return text[end_of_word_at(text, places[len(wanted) - 1]) if wanted else 0 :]
+    count = len(_letters(spoken))
+    return text[end_of_word_at(text, places[count - 1]) if count else 0 :]
+
+
+def _letters(text: str) -> list[str]:
+    return [character.lower() for character in text if character.isalnum()]

@@ -82,6 +82,8 @@ class PipecatBot(Bot):
         self._turns.watch(worker.pipeline)
         if self._turns.user_aggregator is not None:
             self._input.follow(self._turns.user_aggregator)
+        for service in self._turns.speech_services:
+            self._output.follow(service)
         worker.add_event_handler("on_pipeline_started", self._on_started)
 
     def _on_started(self, *_: object) -> None:

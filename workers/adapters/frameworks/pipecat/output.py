@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pipecat.frames import frames
 from pipecat.metrics.metrics import LLMUsageMetricsData
-from pipecat.processors.frame_processor import FrameDirection
+from pipecat.processors.frame_processor import FrameDirection, FrameProcessor
 from pipecat.transports.base_output import BaseOutputTransport
 from pipecat.transports.base_transport import TransportParams
 
@@ -48,6 +48,20 @@ class Output(BaseOutputTransport):
         self._set_sound_timer(None)
         await super().cleanup()
 
+    def follow(self, speech: FrameProcessor) -> None:
+        """Track the model's text as it is queued for a speech service, which may be far behind."""
+        if speech.previous is not None:
+            speech.previous.add_event_handler("on_before_push_frame", self._on_written)
+
+    def _on_written(self, _: FrameProcessor, frame: frames.Frame) -> None:
+        if isinstance(frame, frames.LLMFullResponseStartFrame):
+            self.sentences.start_writing()
+        elif isinstance(frame, frames.LLMTextFrame) and not frame.skip_tts:
+            self.sentences.write(frame.text)
+        elif isinstance(frame, frames.LLMFullResponseEndFrame):
+            self.sentences.finish_writing()
+            self._call.reports.save()
+
     async def process_frame(self, frame: frames.Frame, direction: FrameDirection) -> None:
         if direction == FrameDirection.DOWNSTREAM and type(frame) is not frames.InputAudioRawFrame:
             self._on_arrival(frame)
@@ -64,6 +78,8 @@ class Output(BaseOutputTransport):
             self.sentences.announce(frame.id, frame.text, has_timestamps=bool(frame.pts))
             self._awaits_audio_end = True
             self._call.reports.save()
+        elif isinstance(frame, frames.LLMFullResponseEndFrame):
+            self.sentences.finish_announcing()
         elif isinstance(frame, frames.MetricsFrame):
             for tokens in (m.value for m in frame.data if isinstance(m, LLMUsageMetricsData)):
                 input, output = tokens.prompt_tokens, tokens.completion_tokens

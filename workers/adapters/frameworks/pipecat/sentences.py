@@ -6,7 +6,7 @@ are spread evenly over that audio.
 
 from dataclasses import dataclass
 
-from workers.adapters.frameworks.words import end_of_word_at, rest_after
+from workers.adapters.frameworks.words import begins_with, end_of_word_at, rest_after
 
 # The assumed pace of a sentence whose audio is still arriving.
 _CHARACTERS_PER_SECOND = 14
@@ -28,20 +28,44 @@ class Sentences:
         self._last: _Sentence | None = None
         self._playing: _Sentence | None = None
         self._playing_id: int | None = None
+        self._unannounced: str | None = None
+        """The model's text that waits for the speech service, or `None` if that is not known."""
+        self._is_all_written = False
 
     @property
     def unsaid(self) -> str:
         rest = self._playing.text[self._playing.said :] if self._playing else ""
-        return rest + "".join(sentence.text for sentence in self._coming.values())
+        rest += "".join(sentence.text for sentence in self._coming.values())
+        # Text that the model is still writing may stop in the middle of a word.
+        waiting = (self._unannounced or "").strip() if self._is_all_written else ""
+        return f"{rest} {waiting}" if waiting else rest
 
     @property
     def has_audio(self) -> bool:
         return self._playing is None or self._playing.has_timestamps or self._playing.seconds > 0
 
+    # As the model's text is sent to the speech service
+
+    def start_writing(self) -> None:
+        self._unannounced, self._is_all_written = self._unannounced or "", False
+
+    def write(self, text: str) -> None:
+        if self._unannounced is not None:
+            self._unannounced += text
+
+    def finish_writing(self) -> None:
+        self._is_all_written = True
+
     # As frames reach the transport
 
     def announce(self, id: int, text: str, *, has_timestamps: bool) -> None:
         self._last = self._coming[id] = _Sentence(f" {text.strip()}", has_timestamps)
+        # If the service has changed or skipped some text, the place in the model's text is lost.
+        written = self._unannounced or ""
+        self._unannounced = rest_after(written, text) if begins_with(written, text) else None
+
+    def finish_announcing(self) -> None:
+        self._unannounced = None
 
     def add_audio(self, seconds: float) -> None:
         if self._last is not None and not self._last.is_complete:

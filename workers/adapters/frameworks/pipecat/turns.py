@@ -31,6 +31,7 @@ _ENDS_OF_ANSWER = (
 class Turns:
     def __init__(self, call: Call) -> None:
         self.user_aggregator: LLMUserAggregator | None = None
+        self.speech_services: list[TTSService] = []
         self.is_aggregating = False
         """Whether the bot has said something that is not in its context yet."""
         self.has_speech_failed = False
@@ -67,6 +68,7 @@ class Turns:
                 processor.add_event_handler("on_before_push_frame", self._on_model_frame)
                 processor.add_event_handler("on_error", self._on_model_error)
             elif isinstance(processor, TTSService):
+                self.speech_services.append(processor)
                 processor.add_event_handler("on_error", self._on_speech_error)
         if self.context is None:
             self._call.warn_once("bot has no LLMContextAggregatorPair, so its turns are not saved")
