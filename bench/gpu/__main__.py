@@ -1,5 +1,6 @@
 """Runs each system on one random model, and prints the tables."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,8 @@ from bench import environments
 from bench.gpu.bandwidth import bytes_per_second
 from bench.gpu.job import CHURN_ROWS, STEPS, WARM_UP_STEPS, Figures, Job
 from bench.gpu.models import SHAPES, save_random_model
+from bench.gpu.search import MAX_CALLS
+from stayline import StaylineError
 from stayline_cli.terminal import ProgressLine, say, show_table
 from workers.adapters.voice.local.devices import parse_devices
 
@@ -24,9 +27,16 @@ _MAX_TRANSFORMERS_CPU_TOKENS = 4096
 _MAX_BANDWIDTH_BYTES = 4 * 2**30
 
 
-def _run(job: Job) -> Figures | None:
+def _run(system: str, job: Job) -> Figures | None:
+    try:
+        job = _job_for(system, job)
+    except StaylineError as error:
+        say(error.message)
+        return None
     command = (sys.executable, "-m", "bench.gpu.process", msgspec.json.encode(job).decode())
-    result = subprocess.run(command, cwd=environments.ROOT, stdout=subprocess.PIPE)
+    # On a GPU, transformers would download a flash attention kernel.
+    env = {"HF_HUB_OFFLINE": "1", **os.environ}
+    result = subprocess.run(command, cwd=environments.ROOT, stdout=subprocess.PIPE, env=env)
     if result.returncode:
         return None
     return msgspec.json.decode(result.stdout.splitlines()[-1], type=Figures)
@@ -63,10 +73,14 @@ def _report(job: Job, results: Mapping[str, Figures], limits: Mapping[int, float
         say(f"One step in ms, with about {job.tokens} tokens in each row:")
         show_table(list(steps[0]), steps)
     for name, figures in results.items():
+        if figures.attention:
+            say(f"{name} used the attention `{figures.attention}`")
         if waits := sorted(figures.first_sentence.items()):
             held = max((calls for calls, wait in waits if wait <= job.deadline), default=0)
             say("")
-            say(f"{name}: {held} calls get their first sentence within {job.deadline:g} s at p95")
+            calls = f"at least {held}" if held >= MAX_CALLS else held
+            say(f"{name}: {calls} calls get their first sentence within {job.deadline:g} s at p95")
+            say("That counts the chat step alone, without transcription, speech or the broker.")
             show_table(["calls", "p95 ms"], [{"calls": n, "p95 ms": _ms(s)} for n, s in waits])
 
 
@@ -153,7 +167,7 @@ def main(
         results = {}
         for system in systems:
             progress.update(system)
-            results[system] = _run(_job_for(system, job))
+            results[system] = _run(system, job)
     row_bytes = (tokens - STEPS // 2) * token_bytes
     limits = {count: (weight_bytes + count * row_bytes) / bandwidth for count in job.rows}
     _report(job, {name: figures or Figures() for name, figures in results.items()}, limits)

@@ -16,7 +16,14 @@ _PAGE_TOKENS = 256
 def measure(job: Job) -> Figures:
     transformers.logging.disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(job.folder, dtype="auto").to(job.device)
-    return Figures(decode={rows: _step(model, rows, job.tokens) for rows in job.rows})
+    figures = Figures()
+
+    def note_attention(*_: object) -> None:
+        figures.attention = model.config._attn_implementation
+
+    model.register_forward_pre_hook(note_attention)
+    figures.decode = {rows: _step(model, rows, job.tokens) for rows in job.rows}
+    return figures
 
 
 def _step(model: torch.nn.Module, rows: int, tokens: int) -> float:

@@ -28,3 +28,5 @@ class Figures(Struct):
     churn: float | None = None
     first_sentence: dict[int, float] = {}
     """The p95 of the seconds to the first sentence, for each number of calls that was tried."""
+    attention: str | None = None
+    """The attention that transformers' continuous batching chose."""

@@ -26,4 +26,5 @@ async def test_every_system_gets_a_figure():
     assert result.status == 0, result.err
     (row,) = [line.split() for line in result.out.splitlines() if line.startswith("2 ")][:1]
     assert len([float(figure) for figure in row[2:]]) >= 3
+    assert "transformers used the attention `" in result.out
     assert "calls get their first sentence" in result.out

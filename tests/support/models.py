@@ -17,6 +17,11 @@ ARCHITECTURES = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"]},
 }
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+_OTHERS = {
+    "phi3": _SHAPE
+    | {"original_max_position_embeddings": 32, "pad_token_id": 0, "rope_parameters": _LONG_ROPE}
+}
 
 
 def tiny_model(kind, seed, folder):
@@ -26,7 +31,8 @@ def tiny_model(kind, seed, folder):
 
     tokenizer = AutoTokenizer.from_pretrained(SMALLEST_CHAT)
     tokens = {"vocab_size": len(tokenizer), "eos_token_id": 2, "bos_token_id": 1}
-    config = AutoConfig.for_model(kind, initializer_range=0.3, **tokens, **ARCHITECTURES[kind])
+    shape = (ARCHITECTURES | _OTHERS)[kind]
+    config = AutoConfig.for_model(kind, initializer_range=0.3, **tokens, **shape)
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

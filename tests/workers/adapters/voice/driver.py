@@ -9,20 +9,20 @@ from tests.support.metrics import own
 class Driver:
     """Replaces the scheduler, so that a test controls the step at which each event happens."""
 
-    def __init__(self, folder, device, budget=100_000, instruction_tokens=0):
+    def __init__(self, folder, device, budget=100_000, instruction_tokens=0, dtype="float32"):
         from workers.adapters.voice.local.chat_runner import ChatRunner
         from workers.adapters.voice.local.language_model import LanguageModel
 
-        self.model = LanguageModel(folder, device, "float32")
+        self.model = LanguageModel(folder, device, dtype)
         self.runner = ChatRunner(self.model, budget)
         self.written, self.failed, self.running = {}, {}, []
         self.largest_batch, self.instruction_tokens = 0, instruction_tokens
 
-    def step(self, abort=(), state=None, **prompts):
+    def step(self, abort=(), state=None, paused=(), **prompts):
         from workers.adapters.voice.local.sequence import Turn
 
         self.running = [id for id in self.running if id not in {*abort, *prompts}]
-        new, running = [], [RunningRequest(id) for id in self.running]
+        new, running = [], [RunningRequest(id) for id in self.running if id not in paused]
         for id, prompt in prompts.items():
             turn = Turn(0, prompt, self.instruction_tokens)
             if id in self.written:

@@ -82,6 +82,32 @@ def test_over_budget_the_oldest_idle_cache_is_evicted_then_turns_wait(folder_of,
     assert driver.written == {id: driver.alone(asked) for id, asked in prompts.items()}
 
 
+def test_a_paused_answer_that_lost_its_cache_evicts_no_running_answer(folder_of, device):
+    driver = Driver(folder_of("llama"), device, budget=100)
+    prompts = {"a": prompt(30, 20), "b": prompt(20, 20), "c": prompt(20, 20, seed=1)}
+    driver.step(a=prompts["a"])
+    driver.step(paused=["a"], b=prompts["b"], c=prompts["c"])
+    driver.step()
+    assert {id: len(tokens) for id, tokens in driver.written.items()} == {"a": 1, "b": 2, "c": 2}
+    driver.finish()
+    assert driver.written == {id: driver.alone(asked) for id, asked in prompts.items()}
+
+
+def test_the_unused_pages_of_an_interrupted_answer_are_taken_before_any_cache(folder_of, device):
+    driver = Driver(folder_of("llama"), device, budget=100)
+    driver.step(cut=prompt(20, 60))
+    driver.step(paused=["cut"], other=prompt(60, 1))
+    before = reused()
+    driver.finish(cut=prompt(20, 1))
+    assert reused() - before == 19
+
+
+def test_a_long_call_does_not_change_a_short_one_of_a_model_with_long_rope(folder_of, device):
+    driver = Driver(folder_of("phi3"), device)
+    driver.finish(short=prompt(5, 12), long=prompt(50, 12))
+    assert driver.written["short"] == driver.alone(prompt(5, 12))
+
+
 def test_out_of_memory_splits_the_batch_and_fails_only_what_does_not_fit_alone(folder_of, device):
     import torch
 

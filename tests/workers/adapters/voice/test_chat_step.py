@@ -74,6 +74,19 @@ def test_an_exported_cache_outlives_its_pages_and_an_incomplete_one_is_ignored(f
         driver.finish(other=prompt(50, 5, seed=id))
 
 
+def test_an_imported_cache_that_waits_for_pages_is_not_shared_and_can_move_on(folder_of, device):
+    driver = Driver(folder_of("llama"), device, budget=150, instruction_tokens=100)
+    driver.finish(old=(asked := prompt(5, 4, start=INSTRUCTIONS)))
+    cache = driver.export("old")
+    driver.step(abort=["old"], busy=prompt(100, 40, seed=1))
+    driver.step(state=cache, waits=asked)
+    assert driver.export("waits").tokens == list(asked.tokens[:-1])
+    driver.step(abort=["busy"], paused=["waits"], new=(other := prompt(6, 4, start=INSTRUCTIONS)))
+    driver.finish()
+    assert driver.written["new"] == driver.alone(other)
+    assert driver.written["waits"] == driver.written["old"]
+
+
 def test_a_batch_samples_as_each_row_does_alone(device):
     import torch
 
@@ -125,13 +138,38 @@ class CallingRecorder:
         return work
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "mistral", "gpt2"])
-def test_graphs_give_the_tokens_of_generate(folder_of, device, kind, monkeypatch):
+@pytest.fixture
+def graphs(device, monkeypatch):
     from workers.adapters.voice.local import graphs, kv
 
     if device.type == "cpu":
         monkeypatch.setattr(graphs, "Recorder", CallingRecorder)
         monkeypatch.setattr(kv, "_stores_by_head", lambda _: False)
+    return graphs
+
+
+def test_in_bfloat16_a_graph_gives_the_logits_of_a_pass_without_one(
+    folder_of, device, graphs, monkeypatch
+):
+    import torch
+
+    driver = Driver(folder_of("qwen3"), device, dtype="bfloat16")
+    driver.runner.capture_graphs(rows=4, tokens=128)
+    replay, pairs = graphs.Graphs.replay, []
+
+    def both(self, table):
+        pairs.append((replay(self, table).clone(), driver.runner._passes._decode_table(table)))
+        return pairs[-1][0]
+
+    monkeypatch.setattr(graphs.Graphs, "replay", both)
+    driver.finish(**{id: prompt(length, 4) for id, length in zip("abc", (3, 40, 90), strict=True)})
+    assert len(pairs) == 3
+    for replayed, direct in pairs:
+        torch.testing.assert_close(replayed, direct, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "mistral", "gpt2"])
+def test_graphs_give_the_tokens_of_generate(folder_of, device, kind, graphs, monkeypatch):
     shapes, replay = set(), graphs.Graphs.replay
     monkeypatch.setattr(
         graphs.Graphs, "replay", lambda self, table: shapes.add(table.shape) or replay(self, table)

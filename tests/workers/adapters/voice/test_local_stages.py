@@ -1,6 +1,8 @@
 """The `voice` adapter with local models, run in this process so that tests can watch each step."""
 
 import asyncio
+import json
+import sys
 import threading
 import weakref
 from contextlib import aclosing
@@ -10,6 +12,8 @@ from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from stayline import Audio, Item, LoadContext, StaylineError
+from tests.release.released import HERE, unpack_release
+from tests.support.command import run
 from tests.support.metrics import own
 from tests.support.sound import sentence
 from tests.support.waiting import until
@@ -76,6 +80,24 @@ async def test_a_sampled_answer_continues_word_for_word_after_a_handover(chat, d
     # In low precision, prefilling and decoding the same tokens round differently.
     if dtype == "float32" or max_bytes > 2048:
         assert prefix + rest == (await generate(unmoved, question("Hello", temperature=0.2)))[0]
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+async def test_an_answer_continues_from_the_cache_of_a_released_worker(chat, folder_of, tmp_path):
+    async def received():
+        for part in parts:
+            yield bytes.fromhex(part)
+
+    if not await unpack_release(tmp_path):
+        pytest.skip("This test needs the project's git history")
+    program = (sys.executable, HERE / "export_chat_cache.py", folder_of("llama", 0))
+    result = await run(*program, PYTHONPATH=str(tmp_path))
+    assert result.status == 0, result.err
+    whole, prefix, parts = json.loads(result.out)
+    await (new := chat()).import_cache("call", received())
+    before = prefilled()
+    rest, _ = await generate(new, question("Hello", temperature=0.2, prefix=prefix))
+    assert (prefix + rest, prefilled()) == (whole, before)
 
 
 @pytest.mark.parametrize("other", [{"seed": 1}, {"dtype": "bfloat16"}])

@@ -248,11 +248,17 @@ class LocalChat(Chat):
     async def export_cache(self, session_id: str, max_bytes: int) -> AsyncIterator[bytes]:
         if (call := self._calls.get(session_id)) is None:
             return
-        cache = await call.request.export(free=True) if call.request else call.imported
+        cache, answer = call.imported, call.answer
+        if call.request is not None and answer is not None:
+            # The copy delays the other calls' answers, so make it only if it can be sent.
+            if (len(answer.prompt) + len(answer.tokens)) * self._model.token_bytes <= max_bytes:
+                cache = await call.request.export(free=True)
+            else:
+                call.request.abort()
         header = _Header(
             fingerprint=self._model.fingerprint,
             first_turn=call.first_turn,
-            answer=call.answer,
+            answer=answer,
             cached=cache.tokens if cache else [],
         )
         layers = cache.layers if cache else []

@@ -65,7 +65,7 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
                 if count := min(sequence.prefill_length, allowance):
                     allowance -= count
                     outcomes += self._try_advance([sequence], count, chosen)
-            for group in [decoding] if self._is_paged and decoding else [[s] for s in decoding]:
+            for group in self._decode_groups(decoding):
                 outcomes += self._try_advance(group, 1, chosen)
             if chosen:
                 # This is the step's only transfer to the host.
@@ -73,6 +73,14 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
                 sequences = [sequence for group, _ in chosen for sequence in group]
                 outcomes += map(self._append_token, sequences, tokens)
         return outcomes
+
+    def _decode_groups(self, decoding: list[Sequence]) -> list[list[Sequence]]:
+        if not self._is_paged:
+            return [[sequence] for sequence in decoding]
+        # LongRoPE scales a whole pass by its longest row, so short rows need a pass of their own.
+        short = [s for s in decoding if len(s.tokens) <= self._model.unscaled_positions]
+        long = [s for s in decoding if len(s.tokens) > self._model.unscaled_positions]
+        return [group for group in (short, long) if group]
 
     def _apply_batch(self, batch: Batch[Turn, KVCache]) -> Iterator[Outcome[Output, KVCache]]:
         for id in batch.export:
@@ -112,20 +120,22 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
         """Return the sequences that have pages for their turn, and those that can never fit."""
         admitted: list[Sequence] = []
         too_long = []
-        for sequence in [s for s in self._sequences.values() if s.id in wanted]:
+        waiting = (s for s in self._sequences.values() if s.id in wanted)
+        # Sequences that have their pages come first, so that no other sequence evicts them.
+        for sequence in sorted(waiting, key=lambda s: s.missing_pages > 0):
             if len(sequence.pages) + sequence.missing_pages > self._cache.size:
                 too_long.append(sequence)
                 continue
             if sequence.missing_pages:
                 self._share_instructions(sequence)
-                if not self._make_room(sequence, admitted, wanted):
+                if not self._make_room(sequence, admitted):
                     break
                 sequence.reserve()
                 self._load_imported(sequence)
             admitted.append(sequence)
         return admitted, too_long
 
-    def _make_room(self, sequence: Sequence, admitted: list[Sequence], wanted: set[str]) -> bool:
+    def _make_room(self, sequence: Sequence, admitted: list[Sequence]) -> bool:
         needed, kept = sequence.missing_pages, {sequence, *admitted}
         if self._cache.free >= needed:
             return True
@@ -135,7 +145,7 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
         # An interrupted turn still has its reserved pages.
         for other in others:
             other.keep(other.cached)
-        for other in sorted(others, key=lambda other: other.id in wanted):
+        for other in others:
             if self._cache.free < needed:
                 other.keep(0)
         return True

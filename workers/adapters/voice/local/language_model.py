@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+from math import inf
 from typing import Any
 
 import torch
@@ -26,6 +27,9 @@ class LanguageModel:
         self.stops = {self.tokenizer.eos_token_id, *(stops if type(stops) is list else [stops])}
         config = self.module.config.get_text_config()
         self.positions: int | None = getattr(config, "max_position_embeddings", None)
+        rope = getattr(config, "rope_parameters", None) or {}
+        is_long_rope = rope.get("rope_type") == "longrope"
+        self.unscaled_positions = rope["original_max_position_embeddings"] if is_long_rope else inf
         self.weight_bytes: int = self.module.get_memory_footprint()
         parameters = inspect.signature(self.module.forward).parameters
         # The cache parameter's name differs between releases of transformers.
@@ -52,9 +56,6 @@ class LanguageModel:
             _, cache = self.forward(torch.zeros((1, 1), dtype=torch.long, device=self.device), None)
         layers = getattr(cache, "layers", [None])
         if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers):
-            return None
-        # With fewer, a layer reuses an earlier layer's keys, which the paged cache overwrites.
-        if len(layers) < getattr(self.module.config.get_text_config(), "num_hidden_layers", 0):
             return None
         return [(layer.keys[0, :, :0], layer.values[0, :, :0]) for layer in layers]
 
