@@ -25,7 +25,7 @@ DOWNLOADS ?= download
 test-all: test
 	$(PYTEST) -n 2 --dist worksteal -m slow
 	@$(MAKE) --no-print-directory .venv/dev-voice
-	OMP_NUM_THREADS=1 $(PYTEST) -n 4 --dist loadfile -m '$(DOWNLOADS)'
+	OMP_NUM_THREADS=1 $(PYTEST) -n 4 --dist worksteal -m '$(DOWNLOADS)'
 
 lint: .venv/dev
 	$(BIN)/ruff check .
