@@ -21,12 +21,16 @@ async def run_ok(*command, **options):
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.manual)])
 async def test_the_demo_runs_from_a_fresh_install(tmp_path, source):
     package = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        await run_ok(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-        (package,) = tmp_path.glob("*.whl")
     programs = tmp_path / "venv" / "bin"
-    await run_ok(sys.executable, "-m", "venv", programs.parent)
-    await run_ok(programs / "pip", "install", "--quiet", "--no-compile", package, cwd=tmp_path)
+    install = [sys.executable, "-m", "pip", "--python", programs / "python", "install"]
+    if source == "wheel":
+        # uv takes a fraction of pip's time.
+        build = [sys.executable, "-m", "build", "--installer=uv"]
+        await run_ok(*build, "--outdir", tmp_path, ROOT, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+        install = [sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python"]
+    await run_ok(sys.executable, "-m", "venv", "--without-pip", programs.parent)
+    await run_ok(*install, "--quiet", package, cwd=tmp_path)
     assert "The call survived" in await run_ok(programs / "stayline", "demo", cwd=tmp_path)
     assert (tmp_path / "stayline-demo.wav").exists()
     without_extra = await run(programs / "stayline", "check-adapter", "voice", cwd=tmp_path)

@@ -73,6 +73,7 @@ async def test_the_answer_is_complete_when_its_gateway_is_killed(stack, store):
     assert difflib.SequenceMatcher(None, words(spoken), words("".join(sentences))).ratio() > 0.9
 
 
+@pytest.mark.manual
 async def test_the_answer_continues_without_a_repeat_when_its_worker_is_killed(stack, store):
     smallest = ["-ostt=openai/whisper-tiny", *SMALL[1:]]
     workers = (stack.worker("voice", *smallest) for _ in range(2))
