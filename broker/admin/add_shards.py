@@ -44,4 +44,4 @@ async def grow(
 
 async def _not_ready(store: Store, shards: int) -> list[str]:
     listed = [one for role in get_args(Role) for one in await members.list_live(store, role)]
-    return [entry.member.name for entry in listed if entry.member.shards < shards]
+    return sorted({entry.member.name for entry in listed if entry.member.shards < shards})
