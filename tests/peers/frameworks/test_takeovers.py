@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.peers.frameworks.scene import GOODBYE, GREETING, SECONDS_A_LETTER, STORY, text_of
+from tests.peers.frameworks.scene import GOODBYE, GREETING, SECONDS_A_LETTER, STORY, chat, text_of
 from tests.support.adapters import FORMAT
 from tests.support.openai_server import STALL
 from tests.support.waiting import until
@@ -141,6 +141,23 @@ async def test_an_answer_with_word_timestamps_and_a_mixer_continues_after_a_kill
         await caller.hears("You said Thanks.")
         assert (" ".join(caller.answers[1:3]), len(caller.all("response.done"))) == (STORY, 4)
         assert scene.prompt()[1:] == [("user", "Story"), ("assistant", STORY), ("user", "Thanks")]
+
+
+@pytest.mark.parametrize("framework", ["pipecat"])
+async def test_an_answer_that_waits_behind_a_filler_is_said_once_after_a_kill(scene, stack):
+    filler = "Let me think about that" + ", just a moment" * 8 + "."
+    gateway, *_ = await asyncio.gather(stack.gateway(), scene.worker(), scene.worker())
+    async with scene.call(gateway, metadata={"filler": filler}) as caller:
+        await caller.hears(GREETING)
+        worker = await scene.worker_of(caller)
+        scene.server.chat = lambda _: chat({"messages": [{"role": "user", "content": "Story"}]})
+        scene.stalled_sentence = "Every night"
+        await caller.type("Story")
+        await until(lambda: "moment" in caller.answers[-1] and not scene.stalled_sentence)
+        await worker.kill()
+        await until(lambda: len(scene.server.asked["completions"]) == 3)
+        await caller.hears("until spring.")
+        assert " ".join(caller.answers[1:]) == f"{filler} {STORY}"
 
 
 @pytest.mark.manual

@@ -4,7 +4,7 @@ import sys
 import common
 from pipecat.audio.mixers.base_audio_mixer import BaseAudioMixer
 from pipecat.audio.vad.silero import SileroVADAnalyzer
-from pipecat.frames.frames import EndFrame, LLMRunFrame, TTSSpeakFrame
+from pipecat.frames.frames import EndFrame, LLMContextFrame, LLMRunFrame, TTSSpeakFrame
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineParams, PipelineWorker
 from pipecat.processors.aggregators.llm_context import LLMContext
@@ -12,6 +12,7 @@ from pipecat.processors.aggregators.llm_response_universal import (
     LLMContextAggregatorPair,
     LLMUserAggregatorParams,
 )
+from pipecat.processors.frame_processor import FrameProcessor
 from pipecat.services.openai.llm import OpenAILLMService
 from pipecat.services.openai.stt import OpenAISTTService
 from pipecat.services.openai.tts import OpenAITTSService
@@ -47,6 +48,19 @@ class Mixer(BaseAudioMixer):
 
     async def mix(self, audio):
         return audio
+
+
+class Filler(FrameProcessor):
+    """Says these words before the model is asked for a story."""
+
+    words = None
+
+    async def process_frame(self, frame, direction):
+        await super().process_frame(frame, direction)
+        messages = frame.context.get_messages() if isinstance(frame, LLMContextFrame) else [{}]
+        if self.words and messages[-1].get("content") == "Story":
+            await self.push_frame(TTSSpeakFrame(self.words, append_to_context=False))
+        await self.push_frame(frame, direction)
 
 
 async def bot(runner_args):
@@ -88,8 +102,10 @@ async def bot(runner_args):
     stt, tts = OpenAISTTService(**common.STT), OpenAITTSService()
     if "timestamps" in runner_args.body:
         tts = TimedSpeech(push_text_frames=False)
+    filler = Filler()
+    filler.words = None if runner_args.is_resumed else runner_args.body.get("filler")
     worker = PipelineWorker(
-        Pipeline([transport.input(), stt, user, llm, tts, transport.output(), assistant]),
+        Pipeline([transport.input(), stt, user, filler, llm, tts, transport.output(), assistant]),
         params=PipelineParams(
             audio_in_sample_rate=8000 if "timestamps" in runner_args.body else 16_000,
             enable_metrics=True,

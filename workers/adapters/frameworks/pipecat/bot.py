@@ -175,4 +175,4 @@ class PipecatBot(Bot):
 
     @property
     def unsaid(self) -> str:
-        return self._output.sentences.unsaid
+        return self._output.sentences.unsaid(self._turns.answered)

@@ -55,7 +55,7 @@ class Output(BaseOutputTransport):
 
     def _on_written(self, _: FrameProcessor, frame: frames.Frame) -> None:
         if isinstance(frame, frames.LLMFullResponseStartFrame):
-            self.sentences.start_writing()
+            self.sentences.start_writing(self._turns.request_of(frame))
         elif isinstance(frame, frames.LLMTextFrame) and not frame.skip_tts:
             self.sentences.write(frame.text)
         elif isinstance(frame, frames.LLMFullResponseEndFrame):
@@ -78,6 +78,8 @@ class Output(BaseOutputTransport):
             self.sentences.announce(frame.id, frame.text, has_timestamps=bool(frame.pts))
             self._awaits_audio_end = True
             self._call.reports.save()
+        elif isinstance(frame, frames.LLMFullResponseStartFrame):
+            self.sentences.start_announcing(self._turns.request_of(frame))
         elif isinstance(frame, frames.LLMFullResponseEndFrame):
             self.sentences.finish_announcing()
         elif isinstance(frame, frames.MetricsFrame):

@@ -16,6 +16,8 @@ _CHARACTERS_PER_SECOND = 14
 class _Sentence:
     text: str
     has_timestamps: bool
+    request: int
+    """The number of the model's request, or 0 for text that the bot says by itself."""
     seconds: float = 0
     is_complete: bool = False
     played_seconds: float = 0
@@ -31,13 +33,15 @@ class Sentences:
         self._unannounced: str | None = None
         """The model's text that waits for the speech service, or `None` if that is not known."""
         self._is_all_written = False
+        self._writing = self._announcing = 0
 
-    @property
-    def unsaid(self) -> str:
-        rest = self._playing.text[self._playing.said :] if self._playing else ""
-        rest += "".join(sentence.text for sentence in self._coming.values())
+    def unsaid(self, answered: int) -> str:
+        """Leave out the text for requests after `answered`. A takeover runs the model for those."""
+        sentences = [self._playing, *self._coming.values()]
+        rest = "".join(s.text[s.said :] for s in sentences if s and s.request <= answered)
         # Text that the model is still writing may stop in the middle of a word.
-        waiting = (self._unannounced or "").strip() if self._is_all_written else ""
+        is_kept = self._is_all_written and self._writing <= answered
+        waiting = (self._unannounced or "").strip() if is_kept else ""
         return f"{rest} {waiting}" if waiting else rest
 
     @property
@@ -46,7 +50,8 @@ class Sentences:
 
     # As the model's text is sent to the speech service
 
-    def start_writing(self) -> None:
+    def start_writing(self, request: int) -> None:
+        self._writing = request
         self._unannounced, self._is_all_written = self._unannounced or "", False
 
     def write(self, text: str) -> None:
@@ -58,14 +63,19 @@ class Sentences:
 
     # As frames reach the transport
 
+    def start_announcing(self, request: int) -> None:
+        self._announcing = request
+
     def announce(self, id: int, text: str, *, has_timestamps: bool) -> None:
-        self._last = self._coming[id] = _Sentence(f" {text.strip()}", has_timestamps)
-        # If the service has changed or skipped some text, the place in the model's text is lost.
-        written = self._unannounced or ""
-        self._unannounced = rest_after(written, text) if begins_with(written, text) else None
+        self._last = _Sentence(f" {text.strip()}", has_timestamps, self._announcing)
+        self._coming[id] = self._last
+        if self._announcing:
+            # If the service has changed or skipped text, the place in the model's text is lost.
+            written = self._unannounced or ""
+            self._unannounced = rest_after(written, text) if begins_with(written, text) else None
 
     def finish_announcing(self) -> None:
-        self._unannounced = None
+        self._unannounced, self._announcing = None, 0
 
     def add_audio(self, seconds: float) -> None:
         if self._last is not None and not self._last.is_complete:

@@ -40,7 +40,7 @@ class Turns:
         self._tools: set[str] = set()
         """The tool calls whose results are not in the context yet."""
         # Each reason to run the model is a numbered request. A run answers all earlier requests.
-        self._requested = self._playing = self._answered = 0
+        self._requested = self._playing = self.answered = 0
         self._has_error = False
         self._last_turn_id = 0
 
@@ -50,7 +50,7 @@ class Turns:
 
     @property
     def is_thinking(self) -> bool:
-        return self._answered < self._requested
+        return self.answered < self._requested
 
     @property
     def is_context_complete(self) -> bool:
@@ -78,14 +78,17 @@ class Turns:
 
     # From the output
 
+    def request_of(self, start: frames.LLMFullResponseStartFrame) -> int:
+        return int(start.metadata.get(_REQUEST, self._requested))
+
     def on_response_played(self, start: frames.LLMFullResponseStartFrame) -> None:
-        self._playing = start.metadata.get(_REQUEST, self._requested)
+        self._playing = self.request_of(start)
 
     def on_output(self) -> None:
-        self._answered = max(self._answered, self._playing)
+        self.answered = max(self.answered, self._playing)
 
     def on_interruption(self) -> None:
-        self._answered = self._requested
+        self.answered = self._requested
 
     def has_failed(self, end: frames.LLMFullResponseEndFrame) -> bool:
         return bool(end.metadata.get(_FAILED))
