@@ -130,6 +130,9 @@ async def test_a_call_with_an_untrusted_secret(client, phone, stack, site, tmp_p
         await caller.hears("endless", 3)
         caller.speak()
         await caller.hears_cut_off("endless", "long")
+        # Pipecat would play the whole of the long answer before it hangs up.
+        (lease,) = [lease async for lease in site.store.sessions()]
+        await site.store.end(lease.id, "test_over")
 
 
 async def interrupt_twice_and_call_a_tool(client, caller, worker):

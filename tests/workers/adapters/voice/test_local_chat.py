@@ -72,6 +72,15 @@ async def generate(adapter, *history, **fields):
     return "".join(piece.text for piece in pieces), pieces[-1]
 
 
+async def test_without_tools_an_earlier_call_is_plain_text_in_the_prompt(local):
+    adapter = await local(WITH_TOOLS)
+    call = replace(item(1, "assistant", ""), call=FunctionCall("book", "{}", "a"))
+    history = [item(0, "user", "Book"), call, replace(item(2, "tool", "Table 5"), call_id="a")]
+    await generate(adapter, *history, tools=(Tool(name="book"),), tool_choice="none")
+    assert "Table 5" in adapter.prompts[0]
+    assert "<tool_call>" not in adapter.prompts[0]
+
+
 async def test_a_local_model_calls_a_tool_and_gets_its_result(site, server, local):
     adapter = await local(WITH_TOOLS)
     wire = await site.open(await site.serving(adapter), tools=[BOOK])

@@ -16,6 +16,7 @@ _FILL_AFTER_TRIM = 0.75
 _KEPT_IN_EACH_STEP = 0.75
 _MAX_TOKEN_CHARS = 32
 _TEST_TOOL = Tool(name="test_tool", description="A test", parameters={"properties": {}})
+_FORMS_WITHOUT_TOOLS = tuple(dict.fromkeys(f._replace(has_tool_roles=False) for f in FORMS))
 _UNLIKELY_TURN = Item(id="unlikely", role="user", modality="text", text="~")
 
 
@@ -30,12 +31,8 @@ class Prompts:
             if token.special or token.content.startswith("<")
         ]
         self._control_tokens = {*tokenizer.all_special_tokens, *added}
-        self._forms = FORMS
         self.shows_tools = self._shows_tools()
         """Whether the template tells the model about tools."""
-        if not self.shows_tools:
-            # Such a template would also drop the earlier calls, without an error.
-            self._forms = tuple(dict.fromkeys(f._replace(has_tool_roles=False) for f in FORMS))
 
     def _shows_tools(self) -> bool:
         try:
@@ -90,7 +87,8 @@ class Prompts:
 
     def _render(self, question: Question, history: Sequence[Item]) -> list[int]:
         tools = self._as_plain_text(tool_definitions(question.tools)) or None
-        for form in self._forms:
+        # Without tools, a template may drop the earlier calls, or the model may write more of them.
+        for form in FORMS if tools else _FORMS_WITHOUT_TOOLS:
             messages = to_messages(
                 question.instructions, history, form, out_of_band=question.out_of_band
             )
