@@ -90,10 +90,17 @@ class _Turn:
                     progress.say(f"Resumed on {call.gateway}")
                 case events.Error():
                     raise StaylineError.from_info(event.error)
+                case events.ResponseDone() if _is_superseded(event.response):
+                    # The recording has interrupted a greeting. Its reply is the next response.
+                    self._received.clear()
                 case events.ResponseDone() if event.response.status != "completed":
                     raise _unfinished(event.response)
                 case events.ResponseDone() | events.ResponseListen() if committed:
                     return
+
+
+def _is_superseded(response: events.ResponseInfo) -> bool:
+    return response.status_details is not None and response.status_details.reason == "superseded"
 
 
 def _unfinished(response: events.ResponseInfo) -> StaylineError:

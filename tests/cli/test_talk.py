@@ -1,5 +1,7 @@
 """`stayline talk`, and reading audio files."""
 
+import asyncio
+
 import numpy as np
 import pytest
 import soundfile
@@ -53,7 +55,21 @@ def test_the_error_for_a_bad_file_includes_its_path(tmp_path, content, cause):
     assert "in.wav" in raised.value.message
 
 
-@pytest.mark.parametrize(("adapter", "rate"), [(Parrot, 44_100), (Echo, 96_000), (Echo, 8000)])
+class Greeter(Parrot):
+    async def on_open(self, context):
+        context.session.create_response(text="Hello")
+
+    async def respond(self, context):
+        if context.text == "Hello":
+            yield Audio(bytes(FORMAT.byte_count(0.2)), FORMAT)
+            await asyncio.Event().wait()
+        async for chunk in super().respond(context):
+            yield chunk
+
+
+@pytest.mark.parametrize(
+    ("adapter", "rate"), [(Parrot, 44_100), (Echo, 96_000), (Echo, 8000), (Greeter, 24_000)]
+)
 async def test_the_reply_is_saved(site, tmp_path, adapter, rate):
     url = await site.serving(adapter(), default_model="test")
     soundfile.write(tmp_path / "in.wav", tone(440, rate, 0.5), rate, "PCM_24")
