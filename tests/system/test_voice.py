@@ -75,9 +75,9 @@ async def test_the_answer_is_complete_when_its_gateway_is_killed(stack, store):
 
 @pytest.mark.manual
 async def test_the_answer_continues_without_a_repeat_when_its_worker_is_killed(stack, store):
-    smallest = ["-ostt=openai/whisper-tiny", *SMALL[1:]]
-    workers = (stack.worker("voice", *smallest) for _ in range(2))
-    gateway, *_ = await asyncio.gather(stack.gateway(), *workers)
+    gateway = await stack.gateway()
+    for _ in range(2):
+        await stack.worker("voice", *SMALL)
 
     async def answer(kill):
         async with connect(gateway.url, model="voice", **FORMATS) as call:
