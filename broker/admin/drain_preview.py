@@ -18,7 +18,7 @@ class DrainPreview(Struct, frozen=True, kw_only=True):
     free_slots: int | None = None
     """For a worker: the free slots of the other workers."""
     cannot_resume: int | None = None
-    """For a gateway: its phone calls, and those whose clients have not shown they can resume."""
+    """For a gateway: the calls that a drain does not ask to resume, such as phone calls."""
 
 
 async def preview_drain(store: Store, role: Role, name: str) -> DrainPreview:

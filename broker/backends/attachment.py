@@ -137,7 +137,7 @@ class BackendAttachment:
             # An ended session has no checkpoint, but its last events can still be replayed.
             self.session = self.session or msgspec.json.encode({"id": self.lease.id}).decode()
         was_accepted, self._is_accepted = self._is_accepted, self.session is not None
-        # A backend that is not reading learns of a gap once it reads, or it would miss the error.
+        # Report a gap only while the backend reads. Otherwise its socket would close unread.
         checks_gap = call.after is not None or not was_accepted
         if self._is_accepted and checks_gap and self._position < reply.trimmed:
             raise error_for(Reply(outcome="journal_gap"))

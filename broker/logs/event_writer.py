@@ -144,9 +144,9 @@ class EventWriter(LogWriter):
         self._commits.enqueue(self, True)
 
     def verify(self) -> None:
-        """Also mark the next events as unseen, because Redis may have lost a takeover.
+        """Check what Redis has stored, and set the lease's `events_unseen` with the next events.
 
-        The client may then have another worker's events under the same numbers.
+        If Redis has lost a takeover, the client has another worker's events under those numbers.
         """
         super().verify()
         self._marks_unseen = True

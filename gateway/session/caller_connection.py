@@ -12,7 +12,7 @@ from broker.concurrency.background_tasks import BackgroundTasks
 from broker.concurrency.wakeup import Wakeup
 from gateway.metrics import OPENS
 from gateway.session.handshake import Admission
-from gateway.session.replies import greeting
+from gateway.session.replies import first_event
 from gateway.settings import GatewaySettings
 from stayline import StaylineError
 
@@ -71,7 +71,7 @@ class CallerConnection:
     def _greeting(self, max_event_size: int) -> dict[str, object]:
         """Return the connection's first event. A worker must have accepted the session."""
         attachment, lease = self._attachment, self._attachment.lease
-        event = greeting(
+        event = first_event(
             lease.id,
             lease.caller_session or lease.session,
             attachment.resume_token,

@@ -22,14 +22,17 @@ def new_event_id() -> str:
     return f"evt_{secrets.token_hex(8)}"
 
 
-def greeting(
+def first_event(
     session_id: str,
     session: str | None,
     resume_token: str | None,
     max_event_size: int,
     resumed_after: int | None,
 ) -> dict[str, object]:
-    """Return a connection's first event. `resumed_after` is a resumed client's last input."""
+    """Return `session.created`, or `session.resumed` if `resumed_after` is set.
+
+    `resumed_after` is the number of the last event that was received from the client.
+    """
     event: dict[str, object] = {
         "type": "session.created" if resumed_after is None else "session.resumed",
         "event_id": new_event_id(),

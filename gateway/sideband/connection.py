@@ -13,7 +13,7 @@ from broker.backends.attachment import BackendAttachment
 from broker.concurrency.wakeup import Wakeup
 from gateway.metrics import BACKENDS
 from gateway.session.envelope import Envelope, InputNumbers, Rejected, parse_envelope
-from gateway.session.replies import encode_event, error_event, greeting
+from gateway.session.replies import encode_event, error_event, first_event
 from gateway.settings import GatewaySettings
 from gateway.sideband.calls import call_not_found
 from gateway.websocket.receipts import Receipts
@@ -97,7 +97,7 @@ class BackendConnection:
 
     def _greet(self) -> None:
         attachment = self._attachment
-        event = greeting(
+        event = first_event(
             self._session_id,
             attachment.session,
             attachment.resume_token,

@@ -51,7 +51,8 @@ class PoolClient:
         backoff, deadline = Backoff(), anyio.current_time() + _MAX_OUTAGE
         while True:
             try:
-                return await (await self._joined(deadline)).open(
+                member = await self._joined(deadline)
+                return await member.open(
                     pool,
                     timeouts=timeouts,
                     tenant=_TENANT,

@@ -12,7 +12,10 @@ def end_of_word_at(text: str, position: float) -> int:
 
 
 def begins_with(text: str, spoken: str) -> bool:
-    """Compare only letters and digits, because a speech service may change the punctuation."""
+    """Whether `text` begins with `spoken`.
+
+    Only letters and digits are compared, because a speech service may change the punctuation.
+    """
     wanted = _letters(spoken)
     return _letters(text)[: len(wanted)] == wanted
 

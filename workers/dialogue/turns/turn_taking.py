@@ -45,7 +45,7 @@ class TurnTaking:
         dialect: Dialect,
     ) -> None:
         self.deciding = True
-        """False while a takeover replays appends. The last worker has decided on them already."""
+        """Whether speech may start or stop a turn. False while a takeover replays appends."""
         self.on_change: Callable[[], None] = lambda: None
         """Called for a change that needs a checkpoint, although it has no event."""
         self._turns = 0

@@ -33,10 +33,16 @@ class Sentences:
         self._unannounced: str | None = None
         """The model's text that waits for the speech service, or `None` if that is not known."""
         self._is_all_written = False
-        self._writing = self._announcing = 0
+        self._writing = 0
+        """The number of the request whose text the model is writing, or wrote last."""
+        self._announcing = 0
+        """The number of the request whose sentences are reaching the transport, or 0."""
 
     def unsaid(self, answered: int) -> str:
-        """Leave out the text for requests after `answered`. A takeover runs the model for those."""
+        """Return the text that has not been played, for the requests up to the number `answered`.
+
+        After a takeover, the model is run again for later requests.
+        """
         sentences = [self._playing, *self._coming.values()]
         rest = "".join(s.text[s.said :] for s in sentences if s and s.request <= answered)
         # Text that the model is still writing may stop in the middle of a word.

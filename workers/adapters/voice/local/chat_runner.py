@@ -120,9 +120,9 @@ class ChatRunner(Runner[Turn, Output, KVCache]):
         """Return the sequences that have pages for their turn, and those that can never fit."""
         admitted: list[Sequence] = []
         too_long = []
-        waiting = (s for s in self._sequences.values() if s.id in wanted)
+        active = (s for s in self._sequences.values() if s.id in wanted)
         # Sequences that have their pages come first, so that no other sequence evicts them.
-        for sequence in sorted(waiting, key=lambda s: s.missing_pages > 0):
+        for sequence in sorted(active, key=lambda s: s.missing_pages > 0):
             if len(sequence.pages) + sequence.missing_pages > self._cache.size:
                 too_long.append(sequence)
                 continue

@@ -30,6 +30,7 @@ class LanguageModel:
         rope = getattr(config, "rope_parameters", None) or {}
         is_long_rope = rope.get("rope_type") == "longrope"
         self.unscaled_positions = rope["original_max_position_embeddings"] if is_long_rope else inf
+        """The length above which a LongRoPE model switches to other position embeddings."""
         self.weight_bytes: int = self.module.get_memory_footprint()
         parameters = inspect.signature(self.module.forward).parameters
         # The cache parameter's name differs between releases of transformers.
